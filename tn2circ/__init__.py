@@ -1,0 +1,40 @@
+"""Tensor networks to tensorized circuits and back, with exact and fast squared evaluation."""
+
+from tn2circ import interop, layers, leaves, trees
+from tn2circ.circuit import Circuit, conjugate, integrate, multiply, square
+from tn2circ.convert import to_circuit, to_cp, to_psd, to_tensor_train, to_tucker
+from tn2circ.errors import IntractableError, TooLargeError
+from tn2circ.limits import memory_limit
+from tn2circ.models import BornMachine, Monotone, Squared, random_circuit
+from tn2circ.networks import CP, MPS, PSDModel, TensorTrain, Tucker
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CP",
+    "MPS",
+    "BornMachine",
+    "Circuit",
+    "IntractableError",
+    "Monotone",
+    "PSDModel",
+    "Squared",
+    "TensorTrain",
+    "TooLargeError",
+    "Tucker",
+    "conjugate",
+    "integrate",
+    "interop",
+    "layers",
+    "leaves",
+    "memory_limit",
+    "multiply",
+    "random_circuit",
+    "square",
+    "to_circuit",
+    "to_cp",
+    "to_psd",
+    "to_tensor_train",
+    "to_tucker",
+    "trees",
+]

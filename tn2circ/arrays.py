@@ -1,0 +1,128 @@
+"""Users' arrays and numbers, turned into tensors and checked."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ArrayLike = Any  # a torch tensor, a numpy array, a number or nested lists
+
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_WIDENED = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.complex32: torch.complex64,
+}
+
+
+def as_tensor(array: ArrayLike, name: str) -> Tensor:
+    """Return `array` as a tensor, which may share its memory."""
+    if isinstance(array, Tensor):
+        return array
+    try:
+        values = np.asarray(array)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged. Give all its rows the same length.") from error
+    if values.dtype.kind not in "biufc":
+        raise TypeError(
+            f"{name} must hold numbers, but it is a {type(array).__name__} of {values.dtype}. "
+            "Pass a torch tensor, a numpy array or nested lists of numbers."
+        )
+    # torch takes neither read-only, byte-swapped nor negatively strided arrays.
+    if not (values.flags.writeable and values.dtype.isnative and values.flags.c_contiguous):
+        values = values.astype(values.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(values)
+
+
+def as_parameter(array: ArrayLike, name: str) -> Tensor:
+    """Return `array` as a detached tensor of one of `DTYPES`, which may share its memory."""
+    tensor = as_tensor(array, name).detach()
+    if tensor.dtype in DTYPES:
+        return tensor
+    return tensor.to(_WIDENED.get(tensor.dtype, torch.float64))
+
+
+def own_parameters(arrays: Sequence[ArrayLike], names: Sequence[str]) -> list[Tensor]:
+    """Return finite, contiguous copies of `arrays` in their common dtype."""
+    tensors = [as_parameter(array, name) for array, name in zip(arrays, names, strict=True)]
+    dtype = common_dtype(tensor.dtype for tensor in tensors)
+    device = common_device(tensors)
+    copies = [tensor.new_empty(tensor.shape, dtype=dtype, device=device) for tensor in tensors]
+    for copy, tensor, name in zip(copies, tensors, names, strict=True):
+        check_finite(copy.copy_(tensor), name)
+    return copies
+
+
+def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Return the dtype that all of `dtypes` promote to; float64 if there is none."""
+    return functools.reduce(torch.promote_types, set(dtypes) or {torch.float64})
+
+
+def common_device(tensors: Iterable[Tensor]) -> torch.device:
+    """Return the accelerator that some of `tensors` are on, or else the CPU."""
+    devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"The arrays are on {names}. Move them to one device.")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def resolve_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype that a `dtype=` argument stands for."""
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if dtype not in DTYPES:
+        raise TypeError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}.")
+    return dtype
+
+
+def check_finite(tensor: Tensor, name: str) -> None:
+    """Raise `ValueError`, naming the entry, if `tensor` holds a NaN or an infinity."""
+    # A finite sum settles it in one pass; an infinite one may only have overflowed.
+    if abs(tensor.sum().item() * 0) == 0:
+        return
+    for index in (~tensor.isfinite()).nonzero()[:1].tolist():
+        where = f" at index {tuple(index)}" if index else ""
+        raise ValueError(
+            f"{name} holds {tensor[tuple(index)].item()}{where}. "
+            "Parameters must be finite: replace that entry."
+        )
+
+
+def check_axes(tensor: Tensor, name: str, *axes: str) -> None:
+    """Raise `ValueError` unless `tensor` has exactly these axes, none of them empty."""
+    if tensor.ndim != len(axes) or 0 in tensor.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}. "
+            f"Give it the axes ({', '.join(axes)}), each of size 1 or more."
+        )
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    """Return `value` as an int of at least `minimum`."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {count}.")
+    return count
+
+
+def as_finite(value: Any, name: str) -> float:
+    """Return `value` as a finite float."""
+    number = as_parameter(value, name)
+    if number.numel() != 1 or number.is_complex() or not number.isfinite().all():
+        raise ValueError(f"{name} must be one finite real number, not {value!r}.")
+    return number.item()
+
+
+def random_normal(
+    shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator | None
+) -> Tensor:
+    """Return standard normal draws, on the generator's device if there is one."""
+    device = generator.device if generator else None
+    return torch.randn(tuple(shape), dtype=dtype, device=device, generator=generator)

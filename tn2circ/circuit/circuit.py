@@ -1,0 +1,176 @@
+"""The circuit as a torch module."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tn2circ.arrays import ArrayLike, as_finite, common_dtype
+from tn2circ.circuit.determinism import is_deterministic
+from tn2circ.circuit.rows import Columns
+from tn2circ.circuit.table import LayerInfo, list_layers
+from tn2circ.engine.evaluate import evaluate
+from tn2circ.engine.store import Parameters, Snapshot, Store
+from tn2circ.errors import IntractableError, format_variables
+from tn2circ.graph.expressions import Base, Expression
+from tn2circ.graph.lowering import Lowering
+from tn2circ.layers import Layer
+from tn2circ.limits import check_size
+from tn2circ.scaled import UnitScaled
+from tn2circ.scaled.floats import LN2, ldexp
+from tn2circ.scaled.per_unit import finite
+from tn2circ.trees import Tree
+
+
+class Circuit(nn.Module):
+    """The function that a layer computes, times `exp(log_scale)`.
+
+    The layers' arrays are copied into flat parameters, in their common dtype.
+    An array that was passed twice is one parameter.
+    """
+
+    expression: Expression
+    source: Parameters
+
+    def __init__(self, output: Layer, *, log_scale: float = 0.0) -> None:
+        super().__init__()
+        if not isinstance(output, Layer):
+            raise TypeError(
+                f"Circuit takes an output layer, not a {type(output).__name__}. "
+                "For a tensor network, use `to_circuit`."
+            )
+        lowering = Lowering(output)
+        self.expression = Base(lowering.graph, lowering.num_states)
+        self.store = Store(lowering.groups, as_finite(log_scale, "log_scale"))
+        self.source = Parameters([self.store])
+
+    @staticmethod
+    def derive(expression: Expression, operands: Sequence["Circuit"]) -> "Circuit":
+        """Return the result of an operator, which shares its operands' parameters."""
+        circuit = Circuit.__new__(Circuit)
+        nn.Module.__init__(circuit)
+        circuit.expression, circuit.operands = expression, nn.ModuleList(operands)
+        stores = [store for operand in operands for store in operand.source.stores]
+        circuit.source = operands[0].source if len(operands) == 1 else Parameters(stores)
+        return circuit
+
+    def forward(self, x: ArrayLike = None) -> Tensor:
+        """Return c(x): (*batch,) with one output unit, else (*batch, outputs).
+
+        Values beyond the dtype's range become 0 or infinite; `slog` has no such limit.
+        """
+        values, whole = self._evaluate(x), round(self.log_scale / LN2)
+        mantissa = values.mantissa * math.exp(math.remainder(self.log_scale, LN2))
+        return ldexp(mantissa, finite(values.exponent) + float(whole)).to(self.dtype)
+
+    def slog(self, x: ArrayLike = None) -> tuple[Tensor, Tensor]:
+        """Return the sign or phase of c(x), and log |c(x)|. A zero gives 0 and -inf."""
+        values, dtype = self._evaluate(x), self.dtype
+        log_abs = values.log_abs() + self.log_scale
+        return values.mantissa.sgn().to(dtype), log_abs.to(dtype.to_real())
+
+    @property
+    def scope(self) -> frozenset[int]:
+        """The variables that the circuit depends on."""
+        return self.expression.memo("scope", lambda: frozenset(self.expression.num_states))
+
+    @property
+    def num_states(self) -> dict[int, int | None]:
+        """Each variable's number of states, or None if it is continuous."""
+        return {variable: count or None for variable, count in self.expression.num_states.items()}
+
+    @property
+    def num_outputs(self) -> int:
+        return self.expression.num_outputs
+
+    @property
+    def log_scale(self) -> float:
+        """The logarithm of a constant factor, kept in float64 whatever the dtype."""
+        pairs = zip(self.expression.powers, self.source.stores, strict=True)
+        return math.fsum(power * store.log_scale for power, store in pairs)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return common_dtype(flat.dtype for flat in self.source.flats)
+
+    @property
+    def device(self) -> torch.device:
+        return self.source.stores[0].weights.device
+
+    @property
+    def layers(self) -> tuple[LayerInfo, ...]:
+        """The layers as a flat table, inputs first and the output last."""
+        return tuple(list_layers(self.expression, self.snapshot()))
+
+    @property
+    def tree(self) -> Tree:
+        """The variable tree of a structured circuit, as nested tuples."""
+        if fault := self.expression.structure.structure_fault:
+            raise IntractableError(f"This circuit has no variable tree, because {fault}.")
+        return self.expression.structure.tree()
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the inputs of each sum have equal scopes."""
+        return not self.expression.structure.smoothness_fault
+
+    @property
+    def is_decomposable(self) -> bool:
+        """Whether the inputs of each product have disjoint scopes."""
+        return not self.expression.structure.decomposability_fault
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether it is smooth and decomposable, and splits each scope in one way only."""
+        return not self.expression.structure.structure_fault
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether its structure and zeros prove that no sum has two non-zero terms at any x.
+
+        The test is sufficient, not necessary, and only a structured circuit can pass it.
+        """
+        return is_deterministic(self.expression, self.snapshot())
+
+    @property
+    def is_monotone(self) -> bool:
+        """Whether all weights and tables are real and non-negative."""
+        weights = self.snapshot().weights
+        return not self.dtype.is_complex and all(bool((flat >= 0).all()) for flat in weights)
+
+    def snapshot(self) -> Snapshot:
+        """Return a frozen copy of the parameters as they are now."""
+        return self.source.snapshot()
+
+    def check_rows(self, x: ArrayLike) -> tuple[Tensor, torch.Size]:
+        """Return valid rows as (row, column) on the circuit's device, and their batch shape."""
+        return self.columns.check(x, self.device)
+
+    @property
+    def columns(self) -> Columns:
+        return self.expression.memo(Columns, lambda: Columns(self.expression))
+
+    def __repr__(self) -> str:
+        kinds = collections.Counter(layer.kind for layer in list_layers(self.expression, None))
+        counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+        fields: dict[str, Any] = {
+            "scope": format_variables(self.scope),
+            "outputs": self.num_outputs,
+            "layers": f"{kinds.total()} ({counts})",
+            "parameters": sum(parameter.numel() for parameter in self.parameters()),
+            "dtype": self.dtype,
+        }
+        return f"Circuit({', '.join(f'{name}={value}' for name, value in fields.items())})"
+
+    def _evaluate(self, x: ArrayLike) -> UnitScaled:
+        rows, batch = self.check_rows(x)
+        if self.num_outputs > self.columns.count:  # else the result is no larger than `x`
+            check_size(
+                "The circuit's output", [len(rows), self.num_outputs], 24, "Pass fewer rows."
+            )
+        (values,) = evaluate([self.expression], self.source, rows)
+        shape = (*batch, self.num_outputs) if self.num_outputs > 1 else batch
+        return values.move(lambda tensor: tensor.expand(len(rows), -1).reshape(shape))

@@ -1,0 +1,72 @@
+"""Operators on circuits. Results share their operands' parameters, and so follow their training."""
+
+from collections.abc import Iterable
+from numbers import Integral as Integer
+
+from tn2circ.arrays import as_count
+from tn2circ.circuit.circuit import Circuit
+from tn2circ.errors import IntractableError, format_variables
+from tn2circ.graph.expressions import Conjugate, Integral, Product, Square
+
+
+def multiply(a: Circuit, b: Circuit) -> Circuit:
+    """Return the circuit of a(x) b(x), whose outputs are the Kronecker product of theirs.
+
+    The two must split their shared variables compatibly. Weights stay factored,
+    so layers of K units cost O(K^3) time and O(K^2) memory where they are integrated.
+    """
+    for name, circuit in (("a", a), ("b", b)):
+        if fault := _checked(circuit, "multiply").expression.integration_fault:
+            raise IntractableError(f"Cannot multiply `{name}`, because {fault}.")
+    expression = Product(a.expression, b.expression)
+    expression.graph  # noqa: B018  # building it finds incompatible splits now
+    return Circuit.derive(expression, [a, b])
+
+
+def square(c: Circuit) -> Circuit:
+    """Return the circuit of |c(x)|^2, summed over the outputs of a structured circuit."""
+    if fault := _checked(c, "square").expression.structure.structure_fault:
+        raise IntractableError(f"Cannot square this circuit, because {fault}.")
+    return Circuit.derive(Square(c.expression), [c])
+
+
+def conjugate(c: Circuit) -> Circuit:
+    """Return the circuit of the complex conjugate of c(x)."""
+    return Circuit.derive(Conjugate(_checked(c, "conjugate").expression), [c])
+
+
+def integrate(c: Circuit, variables: Iterable[int] | int | None = None) -> Circuit:
+    """Return the circuit with `variables`, or all of them, summed or integrated out.
+
+    The other variables keep their numbers, so `x` keeps its columns.
+    """
+    if fault := _checked(c, "integrate").expression.integration_fault:
+        raise IntractableError(f"Cannot integrate this circuit, because {fault}.")
+    chosen = c.scope if variables is None else frozenset(check_variables(c, variables))
+    return Circuit.derive(Integral(c.expression, chosen), [c])
+
+
+def check_variables(c: Circuit, variables: Iterable[int] | int) -> list[int]:
+    """Return distinct variables of the circuit's scope as a list."""
+    listed = [variables] if isinstance(variables, Integer) else variables
+    chosen: dict[int, None] = {}
+    for item in listed:  # type: ignore[union-attr]
+        variable = as_count(item, "Each variable", minimum=0)
+        if variable not in c.scope:
+            raise ValueError(
+                f"Variable {variable} is not in the circuit. "
+                f"Choose from {format_variables(c.scope)}."
+            )
+        if variable in chosen:
+            raise ValueError(f"Variable {variable} is listed twice. List each one once.")
+        chosen[variable] = None
+    return list(chosen)
+
+
+def _checked(c: Circuit, operator: str) -> Circuit:
+    if not isinstance(c, Circuit):
+        raise TypeError(
+            f"`{operator}` takes circuits, not a {type(c).__name__}. Use `to_circuit` on a "
+            "network, or `p.circuit` or `p.mass` of a model."
+        )
+    return c

@@ -1,0 +1,93 @@
+"""A Tucker decomposition is `Sum(Kronecker(tables))`."""
+
+import math
+
+from tn2circ.circuit import Circuit
+from tn2circ.convert.network import Network, read_discrete
+from tn2circ.convert.sources import Source, to_circuit
+from tn2circ.layers import Kronecker, Sum
+from tn2circ.leaves import Indicator, Table
+from tn2circ.limits import fits
+from tn2circ.networks import Tucker
+from tn2circ.networks.dense import check_dense
+from tn2circ.scaled import Labels, Numbers, share_scale
+
+_SMALL_CORE_BITS = 20
+
+
+@to_circuit.register
+def _(tucker: Tucker) -> Circuit:
+    factors = dict(zip(tucker.modes, tucker.factors, strict=True))
+    leaves = [
+        Table(mode, factors[mode]) if mode in factors else Indicator(mode, rank)
+        for mode, rank in enumerate(tucker.ranks)
+    ]
+    return Circuit(Sum(tucker.core.reshape(1, -1), Kronecker(*leaves)))
+
+
+def to_tucker(source: Source) -> Tucker:
+    """Return the Tucker decomposition of a source, exactly, with a mode for each variable in order.
+
+    The circuit's tables are the factors, and the rest contracts into the core.
+    """
+    network = read_discrete(to_circuit(source), "Tucker decomposition")
+    sizes, dtype = network.sizes, network.dtype
+    owners = _factors(network, only_thin=False)
+    is_read_off = (
+        len(network.tensors) == len(owners) + 1
+        and len(network.sizes) == len(owners) + len(network.legs) + 1
+    )
+    ranks = _ranks(network, owners)
+    if not is_read_off and (
+        sum(map(math.log2, ranks)) > _SMALL_CORE_BITS or not fits(ranks, dtype.itemsize)
+    ):
+        owners = _factors(network, only_thin=True)  # wider tables would only enlarge the core
+        ranks = _ranks(network, owners)
+    check_dense("The core of this Tucker decomposition", ranks, dtype)
+
+    taken = set(owners.values())
+    rest = [tensor for k, tensor in enumerate(network.tensors) if k not in taken]
+    factors: dict[int, Numbers] = {}
+    axes: list[Labels] = []
+    for mode, leg in enumerate(network.legs):
+        labels: Labels = (leg,)
+        if leg in owners:
+            tensor = network.tensors[owners[leg]]
+            labels = tuple([k for k in tensor[1] if k != leg])
+            factors[mode] = network.contract([tensor], (leg, *labels)).reshape(sizes[leg], -1)
+        elif not is_read_off:
+            factors[mode] = network.identity(sizes[leg])
+        axes.append(labels)
+
+    # Each mode gets labels of its own, tied to the network's by identities.
+    output, seen = [], set()
+    for label in (k for labels in axes for k in labels if sizes[k] > 1):
+        if label in seen or not any(label in labels for _, labels in rest):
+            sizes.append(sizes[label])
+            rest.append((network.identity(sizes[label]), (label, len(sizes) - 1)))
+            output.append(len(sizes) - 1)
+        else:
+            output.append(label)
+        seen.add(label)
+    core = network.contract(rest, tuple(output)) if rest else network.identity(1)
+    core, *plain = share_scale([core, *factors.values()], network.log_scale, dtype)
+    return Tucker(core.reshape(ranks), plain, modes=list(factors))
+
+
+def _factors(network: Network, only_thin: bool) -> dict[int, int]:
+    """Return the tensor that serves as the factor of each leg that has one."""
+    legs, owners = set(network.legs), {}
+    for number, (tensor, labels) in enumerate(network.tensors):
+        if len(own := legs.intersection(labels)) == 1 and network.parents[number] is not None:
+            states = network.sizes[leg := own.pop()]
+            is_table = len(labels) == 2 and labels[0] == leg
+            if (is_table and not only_thin) or math.prod(tensor.shape) < states**2:
+                owners[leg] = number
+    return owners
+
+
+def _ranks(network: Network, owners: dict[int, int]) -> list[int]:
+    return [
+        math.prod(network.tensors[owners[leg]][0].shape) // states if leg in owners else states
+        for leg, states in zip(network.legs, network.shape, strict=True)
+    ]

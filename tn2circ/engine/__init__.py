@@ -1,0 +1,1 @@
+"""The engine: it evaluates, differentiates and samples graphs."""

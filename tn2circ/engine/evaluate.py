@@ -1,0 +1,106 @@
+"""The engine's entry point, as one differentiable torch function.
+
+Nothing is kept between the forward and backward passes but the inputs, so
+memory stays bounded when gradients are recorded, and cached results serve then too.
+"""
+
+import contextvars
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tn2circ.engine.jobs import Job
+from tn2circ.engine.store import Parameters, Snapshot
+from tn2circ.graph.expressions import Expression, Square
+from tn2circ.scaled import UnitScaled
+from tn2circ.scaled.per_unit import finite
+
+
+def evaluate(
+    expressions: Sequence[Expression], parameters: Parameters, x: Tensor
+) -> list[UnitScaled]:
+    """Return each expression's outputs as (row, output), without the stores' `log_scale`.
+
+    An expression without variables gives one row. `x` is (row, column), and already checked.
+    """
+    # At full rows a square is its operand's values, squared, so it gets the operand's kernels.
+    operands = [e.operand if isinstance(e, Square) else e for e in expressions]
+    outputs = _Evaluate.apply(_Call(operands, parameters), x, *parameters.flats)
+    values = map(UnitScaled, outputs[::2], outputs[1::2])
+    return [
+        (value * value.conj()).sum(1)[:, None] if isinstance(expression, Square) else value
+        for expression, value in zip(expressions, values, strict=True)
+    ]
+
+
+class _Call:
+    """What the backward pass needs to know of the forward one."""
+
+    snapshot: Snapshot
+    jobs: list[Job]
+    exponents: list[Tensor]
+
+    def __init__(self, expressions: Sequence[Expression], parameters: Parameters) -> None:
+        self.expressions, self.parameters = expressions, parameters
+        self.context = contextvars.copy_context()  # it holds the memory limit
+
+
+class _Evaluate(torch.autograd.Function):
+    @staticmethod
+    def forward(call: _Call, x: Tensor, *flats: Tensor) -> tuple[Tensor, ...]:
+        call.snapshot = call.parameters.snapshot(flats)
+        call.jobs = [Job(expression, call.snapshot, x.detach()) for expression in call.expressions]
+        with torch.autocast(x.device.type, enabled=False):
+            values = [job.forward() for job in call.jobs]
+        call.exponents = [finite(value.exponent) for value in values]
+        return tuple(tensor for value in values for tensor in (value.mantissa, value.exponent))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        ctx.call, x, *ctx.flats = inputs
+        if x.is_inference():  # it cannot be saved, and need not be: it cannot change either
+            ctx.flats.append(x)
+        else:
+            ctx.save_for_backward(
+                x
+            )  # torch then raises if the rows change before the backward pass
+        ctx.mark_non_differentiable(*output[1::2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *adjoints: Tensor | None) -> tuple[Tensor | None, ...]:
+        wants_x = ctx.needs_input_grad[1]
+        gradients = _Gradient.apply(
+            ctx.call, wants_x, *adjoints[::2], *ctx.flats, *ctx.saved_tensors
+        )
+        return (None, gradients[-1], *gradients[:-1]) if wants_x else (None, None, *gradients)
+
+
+class _Gradient(torch.autograd.Function):
+    """The backward pass. It depends on all inputs, so that differentiating it again raises."""
+
+    @staticmethod
+    def forward(call: _Call, wants_x: bool, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        snapshot, x = call.snapshot, tensors[-1]
+        assert x is not None
+        gradients = [*snapshot.zero_gradients(), *([torch.zeros_like(x)] if wants_x else [])]
+        with torch.autocast(x.device.type, enabled=False):
+            for job, exponent, adjoint in zip(call.jobs, call.exponents, tensors, strict=False):
+                if adjoint is not None:
+                    seed = UnitScaled.of(adjoint.detach(), -exponent)
+                    call.context.copy().run(job.backward, seed, gradients)
+        count = len(snapshot.flats)
+        return (*snapshot.stored_gradients(gradients[:count]), *gradients[count:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *adjoints: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "tn2circ gives first derivatives only. For a Hessian-vector product, "
+            "take a finite difference of gradients in float64."
+        )

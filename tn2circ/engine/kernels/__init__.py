@@ -1,0 +1,1 @@
+"""Fused CPU kernels for chains. Importing this package imports numba."""

@@ -1,0 +1,152 @@
+"""The upward and downward passes over a plan, in plain torch.
+
+Rows start in the fastest arithmetic. Those that it cannot vouch for are redone
+in double precision, and then with an exponent per unit.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tn2circ.engine.plan import Plan
+from tn2circ.engine.steps import Folds, Run, Tier, Value, take
+from tn2circ.engine.store import Snapshot, accumulate
+from tn2circ.limits import check_size, chunks
+from tn2circ.scaled import RowScaled, UnitScaled
+from tn2circ.scaled.floats import double
+
+# A job with less work per step than this is bound by call overhead. Double precision is
+# then free, and needs far fewer rescalings.
+_SMALL_STEP = 2**16
+
+
+def forward(plan: Plan, snapshot: Snapshot, x: Tensor, is_double: bool = False) -> UnitScaled:
+    """Return the outputs, (row, output). Without variables, `x` has one empty row."""
+    return _forward(plan, snapshot, x, _tiers(plan, snapshot, len(x), is_double))
+
+
+def backward(
+    plan: Plan,
+    snapshot: Snapshot,
+    x: Tensor,
+    adjoint: UnitScaled,
+    gradients: Sequence[Tensor],
+    is_double: bool = False,
+) -> None:
+    """Add to `gradients`, which are like the snapshot's flats, and then perhaps like `x`."""
+    if plan.steps[-1].has_gradient:
+        rows, tiers = (
+            torch.arange(len(x), device=x.device),
+            _tiers(plan, snapshot, len(x), is_double),
+        )
+        _backward(plan, snapshot, x, adjoint, gradients, rows, tiers)
+
+
+def _tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool) -> list[Tier]:
+    shared, per_row = plan.num_operations
+    wide = double(snapshot.dtype)
+    tiers = [Tier(RowScaled, wide), Tier(UnitScaled, wide)]
+    if is_double or wide == snapshot.dtype:
+        return tiers
+    is_small = shared + num_rows * per_row < _SMALL_STEP * len(plan.steps)
+    return tiers if is_small else [Tier(RowScaled, snapshot.dtype), *tiers]
+
+
+def _chunks(plan: Plan, tier: Tier, num_rows: int, keeps_all: bool) -> list[slice]:
+    shared, per_row = plan.num_values[keeps_all]
+    itemsize = tier.dtype.itemsize + 8 * (tier.numbers is UnitScaled)
+    check_size("Evaluating this circuit", [shared + per_row], itemsize, "Use fewer units.")
+    return chunks(num_rows, 2 * per_row * itemsize)
+
+
+def _forward(plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier]) -> UnitScaled:
+    results, doubts = [], []
+    for rows in _chunks(plan, tiers[0], len(x), keeps_all=False):
+        run = Run(snapshot, tiers[0], x[rows])
+        values = list(snapshot.memo((plan, run.tier), lambda run=run: _run_shared(plan, run)))  # type: ignore[misc]
+        result, doubt = _run(plan, run, values, plan.row_steps, keeps_all=False)[-1].to_units()
+        results.append(result[0])
+        doubts.append(doubt)
+    result, doubt = UnitScaled.cat(results), torch.cat(doubts)
+    if doubt.any():
+        redone = _forward(plan, snapshot, x[doubt], tiers[1:])
+        result.mantissa[doubt], result.exponent[doubt] = redone.mantissa, redone.exponent
+    return result
+
+
+def _run_shared(plan: Plan, run: Run) -> list[Value]:
+    return _run(plan, run, [None] * len(plan.steps), plan.shared_steps, keeps_all=False)
+
+
+def _run(
+    plan: Plan, run: Run, values: list[Value], part: Sequence[int], keeps_all: bool
+) -> list[Value]:
+    for k in part:
+        values[k] = plan.steps[k].forward(run, values)
+        if not keeps_all:
+            for released in plan.releases[k]:
+                values[released] = None
+    return values
+
+
+def _backward(
+    plan: Plan,
+    snapshot: Snapshot,
+    x: Tensor,
+    adjoint: UnitScaled,
+    gradients: Sequence[Tensor],
+    rows: Tensor,
+    tiers: list[Tier],
+) -> None:
+    tier, redo = tiers[0], []
+    pending = [rows[part] for part in _chunks(plan, tier, len(rows), keeps_all=True)]
+    while pending:
+        run = Run(snapshot, tier, x[chunk := pending.pop()])
+        values = _run(plan, run, [None] * len(plan.steps), range(len(plan.steps)), keeps_all=True)
+        if (doubt := values[-1].to_units()[1]).any():
+            redo.append(chunk[doubt])
+            pending += [] if doubt.all() else [chunk[~doubt]]
+            continue
+        _run_adjoints(plan, run, values, tier.numbers.of_units(adjoint[chunk][None], tier.dtype))
+        if torch.stack(run.doubts).any():
+            redo.append(chunk)
+            continue
+        for op, index, gradient in run.weight_gradients:
+            stack = snapshot.stack(op, gradients)
+            if index is None:
+                accumulate(stack, gradient.view(stack.shape))
+            else:
+                stack.index_add_(0, index, gradient.to(stack.dtype))
+        if len(gradients) > len(snapshot.flats):
+            for variables, gradient in run.x_gradients:
+                index = (chunk[:, None], variables)
+                gradients[-1].index_put_(index, gradient.to(x.dtype), accumulate=True)
+    if redo:
+        _backward(plan, snapshot, x, adjoint, gradients, torch.cat(redo), tiers[1:])
+
+
+def _run_adjoints(plan: Plan, run: Run, values: list[Value], seed: Value) -> None:
+    # Adjoints are scaled numbers too. As plain floats, that of a unit which happens to be
+    # zero can overflow, and would turn its neighbours' gradients into NaN.
+    arriving: dict[int, list[tuple[Folds | None, Value]]] = {len(values) - 1: [(None, seed)]}
+    for k in reversed(range(len(values))):
+        step = plan.steps[k]
+        if not step.has_gradient or k not in arriving:
+            continue
+        folds, parts = zip(*arriving.pop(k), strict=True)
+        adjoint = parts[0] if len(parts) == 1 else parts[0].cat(parts)
+        if len(parts) > 1 or folds[0] is not None:
+            is_permutation, index = plan.adjoint_order(k, folds)
+            adjoint = (
+                take(adjoint, index) if is_permutation else adjoint.add_at(index, step.num_folds)
+            )
+        adjoints = step.backward(run, values, values[k], adjoint)
+        values[k] = None
+        for source, part in zip(step.sources, adjoints, strict=True):
+            if part is not None:
+                part = part.conj() if source.is_conjugated else part
+                for piece in source.pieces:
+                    arriving.setdefault(piece.step, []).append(
+                        (piece.folds, take(part, piece.places))
+                    )

@@ -1,0 +1,225 @@
+"""Plans: a graph as a list of batched steps, with its costs known before anything runs."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from tn2circ.engine import steps
+from tn2circ.engine.simplify import Pick, simplify
+from tn2circ.engine.steps import Folds, Piece, Source, Step
+from tn2circ.engine.store import Snapshot
+from tn2circ.graph.nodes import Add, Density, Einsum, Graph, Node, OneHot, Weight
+from tn2circ.scaled import contraction_path
+
+# Leaves are folded across this many levels: enough to hide their overhead on a chain,
+# and few enough that they do not all wait in memory.
+_LEAF_WINDOW = 32
+
+Place = tuple[int, int]  # a step, and a fold of it
+
+
+class Plan:
+    """The steps that compute a graph's output, which is the only fold of the last one.
+
+    It depends on the snapshot's layout and device, not on its values.
+    """
+
+    def __init__(self, graph: Graph, snapshot: Snapshot) -> None:
+        self.steps: list[Step] = []
+        self._nodes, self._snapshot = simplify(graph), snapshot
+        self._device = snapshot.device
+        self._places: dict[int, Place] = {}
+        self._loads: dict[Weight, int] = {}
+        self._adjoint_orders: dict[int, tuple[bool, Tensor | None]] = {}
+        for group in reversed(_fold(self._nodes)):
+            step = self._add_group([self._nodes[k] for k in group])
+            self._places.update((k, (step, fold)) for fold, k in enumerate(group))
+        del self._nodes, self._snapshot, self._places, self._loads
+
+        last_uses = {p.step: k for k, s in enumerate(self.steps) for p in _pieces(s)}
+        self.releases: list[list[int]] = [[] for _ in self.steps]
+        for step, last_use in last_uses.items():
+            self.releases[last_use].append(step)
+        self.has_rows = self.steps[-1].has_rows
+        self.shared_steps = [k for k, step in enumerate(self.steps) if not step.has_rows]
+        self.row_steps = [k for k, step in enumerate(self.steps) if step.has_rows]
+        # Shared steps all run first, so those that rows read outlive them.
+        kept = {p.step for k in self.row_steps for p in _pieces(self.steps[k])}
+        for k in self.shared_steps:
+            self.releases[k] = [step for step in self.releases[k] if step not in kept]
+
+    @functools.cached_property
+    def num_operations(self) -> tuple[int, int]:
+        """Multiply-adds that are done once, and for each row."""
+        shared, per_row = (
+            sum(self.steps[k].num_operations for k in part if self.steps[k].sources)
+            for part in (self.shared_steps, self.row_steps)
+        )
+        return shared, per_row
+
+    @functools.cached_property
+    def num_values(self) -> dict[bool, tuple[int, int]]:
+        """The peak count of numbers held, (shared, for each row), with and without gradients."""
+        sizes = [0 if isinstance(s, steps.Load) else s.num_folds * s.num_units for s in self.steps]
+
+        def peak(part: list[int]) -> int:
+            live = highest = 0
+            for k in part:
+                highest = max(highest, live := live + sizes[k])
+                kind = self.steps[k].has_rows
+                live -= sum(sizes[j] for j in self.releases[k] if self.steps[j].has_rows == kind)
+            return highest
+
+        shared, rows = self.shared_steps, self.row_steps
+        return {
+            False: (peak(shared), peak(rows)),
+            True: (sum(sizes[k] for k in shared), sum(sizes[k] for k in rows)),
+        }
+
+    def adjoint_order(self, step: int, folds: Sequence[Folds | None]) -> tuple[bool, Tensor | None]:
+        """Say how adjoints of these folds of a step, concatenated, make up that of the step.
+
+        Either each fold is there once, (True, the order or None), or they add up, (False, index).
+        """
+        if step not in self._adjoint_orders:
+            every = torch.arange(self.steps[step].num_folds, device=self._device)
+            index = torch.cat([steps.take(every, part) for part in folds])
+            if torch.equal(index.sort().values, every):
+                order = (True, None if torch.equal(index, every) else index.argsort())
+            else:
+                order = (False, index)
+            self._adjoint_orders[step] = order
+        return self._adjoint_orders[step]
+
+    def _add(self, step: Step) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def _add_group(self, nodes: list[Node]) -> int:
+        op, count = nodes[0].op, len(nodes)
+        columns = list(zip(*(node.inputs for node in nodes), strict=True))
+        if isinstance(op, Einsum):
+            return self._add_einsum(op, count, list(map(self._source, columns, op.conjugated)))
+        if isinstance(op, Add):
+            sources = tuple(map(self._source, columns))
+            return self._add(steps.Total(count, op.num_units, *self._needs(sources), sources))
+        variables = self._tensor([node.index for node in nodes])
+        if isinstance(op, Pick):
+            sources = (self._source(columns[0]),)
+            needs = True, self._needs(sources)[1]
+            return self._add(
+                steps.Gather(count, op.num_units, *needs, sources, op.shape, variables)
+            )
+        if isinstance(op, Density):
+            weights = [[self._nodes[k] for k in column] for column in columns]
+            parameters = tuple((w[0].op, self._tensor([n.index for n in w])) for w in weights)
+            head = count, op.num_units, not op.is_integrated, True, ()
+            return self._add(steps.Evaluate(*head, op, variables, parameters))
+        if isinstance(op, OneHot):
+            return self._add(steps.Indicate(count, op.num_units, True, False, (), variables))
+        return self._add(steps.Constant(count, op.num_units, False, False, (), op))
+
+    def _add_einsum(self, op: Einsum, count: int, sources: list[Source]) -> int:
+        needs = [self._needs([source]) for source in sources]
+        path = contraction_path(op.inputs, op.output, op.sizes, tuple([n[0] for n in needs]))
+        for position, (left, right, pairing) in enumerate(path, 1):
+            (has_rows, left_gradient), (right_rows, right_gradient) = needs[left], needs[right]
+            needs.append((has_rows, left_gradient or right_gradient))
+            step = steps.Contract(
+                count,
+                pairing.num_units,
+                *needs[-1],
+                (sources[left], sources[right]),
+                pairing,
+                ends_node=position == len(path),
+                sums_rows=(False, has_rows and not right_rows),
+                differentiates=(left_gradient, right_gradient),
+            )
+            sources.append(Source((Piece(self._add(step), None, None),)))
+        return len(self.steps) - 1
+
+    def _needs(self, sources: Sequence[Source]) -> tuple[bool, bool]:
+        """Return whether any source has rows, and whether any has a gradient."""
+        inputs = [self.steps[piece.step] for source in sources for piece in source.pieces]
+        return inputs[0].has_rows, any([step.has_gradient for step in inputs])
+
+    def _place(self, number: int) -> Place:
+        op, _, index = self._nodes[number]
+        if not isinstance(op, Weight):
+            return self._places[number]
+        if op not in self._loads:
+            count = self._snapshot.block(op).shape[0]
+            self._loads[op] = self._add(steps.Load(count, op.num_units, False, True, (), op))
+        return self._loads[op], index
+
+    def _source(self, numbers: Sequence[int], is_conjugated: bool = False) -> Source:
+        by_step: dict[int, tuple[list[int], list[int]]] = {}
+        for place, (step, fold) in enumerate(map(self._place, numbers)):
+            folds, places = by_step.setdefault(step, ([], []))
+            folds.append(fold)
+            places.append(place)
+        pieces = tuple(
+            Piece(step, self._index(f, self.steps[step].num_folds), self._index(p, len(numbers)))
+            for step, (f, p) in by_step.items()
+        )
+        joined = [place for _, places in by_step.values() for place in places]
+        order = None if joined == sorted(joined) else self._tensor(joined).argsort()
+        return Source(pieces, order, is_conjugated)
+
+    def _index(self, folds: list[int], total: int) -> Folds | None:
+        """Return the cheapest index that takes these folds: a slice makes no copy."""
+        stride = folds[1] - folds[0] if len(folds) > 1 else 1
+        if stride <= 0 or any(b - a != stride for a, b in itertools.pairwise(folds)):
+            return self._tensor(folds)
+        return None if len(folds) == total else slice(folds[0], folds[-1] + 1, stride)
+
+    def _tensor(self, numbers: list[int]) -> Tensor:
+        return torch.tensor(numbers, device=self._device)
+
+
+def _pieces(step: Step) -> list[Piece]:
+    return [piece for source in step.sources for piece in source.pieces]
+
+
+def _fold(nodes: Graph) -> list[list[int]]:
+    """Group like nodes at one distance from the output, consumers before their inputs.
+
+    Each group is in the order its consumers read it, so that their operands are slices.
+    """
+    has_rows: list[bool] = []
+    for node in nodes:
+        reads_x = node.variable is not None or isinstance(node.op, Pick)
+        has_rows.append(reads_x or any([has_rows[k] for k in node.inputs]))
+
+    depths = [0] * len(nodes)
+    keys: list[Hashable] = [None] * len(nodes)
+    for number in reversed(range(len(nodes))):
+        op, inputs, _ = nodes[number]
+        if isinstance(op, Weight):
+            continue
+        if not any([nodes[k].inputs for k in inputs]):
+            # Nodes that read only leaves take the second last level of a window, leaves the last.
+            is_leaf = all([isinstance(nodes[k].op, Weight) for k in inputs])
+            depths[number] = max(
+                depths[number], (depths[number] | _LEAF_WINDOW - 1) - (not is_leaf)
+            )
+        for k in inputs:
+            depths[k] = max(depths[k], depths[number] + 1)
+        kinds = [nodes[k].op if isinstance(nodes[k].op, Weight) else has_rows[k] for k in inputs]
+        keys[number] = (op, *kinds)
+
+    levels: dict[int, dict[Hashable, dict[int, None]]] = defaultdict(lambda: defaultdict(dict))
+    levels[depths[-1]][keys[-1]][len(nodes) - 1] = None
+    groups = []
+    for depth in range(max(depths) + 1):
+        for members in levels.pop(depth, {}).values():
+            groups.append(list(members))
+            for column in zip(*(nodes[k].inputs for k in members), strict=True):
+                for k in column:
+                    if keys[k] is not None:
+                        levels[depths[k]][keys[k]][k] = None
+    return groups

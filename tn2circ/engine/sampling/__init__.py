@@ -1,0 +1,1 @@
+"""Exact samplers: ancestral for monotone circuits, in canonical form for squared ones."""

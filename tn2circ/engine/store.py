@@ -1,0 +1,183 @@
+"""Where a circuit's numbers live, and the frozen copies that computations read."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tn2circ.arrays import DTYPES, check_finite, common_device, common_dtype
+from tn2circ.graph.lowering import Group
+from tn2circ.graph.nodes import Weight
+
+T = TypeVar("T")
+
+FLATS_PER_STORE = 2
+
+
+class Block(NamedTuple):
+    """The place of a group of equally shaped matrices in one of a store's flat parameters."""
+
+    flat: int
+    offset: int
+    shape: tuple[int, int, int]  # (matrix, in, out)
+
+
+class Store(nn.Module):
+    """All arrays of a circuit, in two flat parameters.
+
+    Attributes:
+        weights: every weight and table.
+        leaf_parameters: the real parameters of continuous leaves, or None.
+        log_scale: the logarithm of a constant factor of the circuit.
+        reads_abs: whether weights count by their absolute value, as monotone ones do.
+    """
+
+    def __init__(self, groups: Sequence[Group], log_scale: float) -> None:
+        super().__init__()
+        self.log_scale, self.reads_abs = log_scale, False
+        matrices = [matrix for group in groups for matrix in group.matrices]
+        dtype, device = common_dtype(matrix.dtype for matrix in matrices), common_device(matrices)
+        blocks, lengths = [], [0, 0]
+        for group in groups:
+            flat, (rows, columns) = int(not group.is_weight), group.matrices[0].shape
+            blocks.append(Block(flat, lengths[flat], (len(group.matrices), rows, columns)))
+            lengths[flat] += len(group.matrices) * rows * columns
+        self.blocks = tuple(blocks)
+        flats = [
+            torch.empty(length, dtype=kind, device=device)
+            for length, kind in zip(lengths, (dtype, dtype.to_real()), strict=True)
+        ]
+        for group, block in zip(groups, blocks, strict=True):
+            stack = _stack(flats[block.flat], block)
+            torch.stack([matrix.to(stack) for matrix in group.matrices], out=stack)
+            if not stack.sum().isfinite():
+                for array in group.arrays:
+                    check_finite(array.values, array.name)
+        self.weights = nn.Parameter(flats[0])
+        self.leaf_parameters = nn.Parameter(flats[1]) if lengths[1] else None
+
+    @property
+    def flats(self) -> tuple[Tensor, Tensor]:
+        weights, leaf_parameters = self.weights, self.leaf_parameters
+        return weights, weights.new_empty(0) if leaf_parameters is None else leaf_parameters
+
+    def get_extra_state(self) -> Tensor:
+        # Not a buffer, which `.float()` would round.
+        return torch.tensor([self.log_scale, self.reads_abs], dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.log_scale, self.reads_abs = state[0].item(), bool(state[1])
+
+
+class Snapshot:
+    """A copy of some stores' parameters, and whatever has been computed from it.
+
+    Neither `.data` edits nor fused optimisers leave a trace on a tensor, so the
+    only safe test of a cached result is that the parameters still equal the copy.
+    """
+
+    def __init__(self, stores: Sequence[Store], flats: Sequence[Tensor]) -> None:
+        self._blocks = [store.blocks for store in stores]
+        self._reads_abs = [store.reads_abs for store in stores]
+        self._copies = [flat.detach().clone() for flat in flats]
+        self.dtype = common_dtype(flat.dtype for flat in flats)
+        self.device = flats[0].device
+        if self.dtype not in DTYPES:
+            raise TypeError(f"The circuit is in {self.dtype}. Use `.float()` or `.double()`.")
+        self.flats = list(self._copies)
+        for k, flat in enumerate(self._copies):
+            store, is_leaves = divmod(k, FLATS_PER_STORE)
+            check_finite(flat, f"The circuit's `{'leaf_parameters' if is_leaves else 'weights'}`")
+            if is_leaves:
+                self.flats[k] = flat.real  # `.to(torch.complex128)` makes every parameter complex
+            elif self._reads_abs[store]:
+                self.flats[k] = flat.abs()
+        self._memo: dict[Hashable, Any] = {}
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The flat weights of each store, as they are read."""
+        return self.flats[::FLATS_PER_STORE]
+
+    def is_current(self, stores: Sequence[Store], flats: Sequence[Tensor]) -> bool:
+        same_reading = self._reads_abs == [store.reads_abs for store in stores]
+        return same_reading and all(map(_same_bits, self._copies, flats))
+
+    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return something that depends on these parameters alone, computing it once."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def block(self, op: Weight) -> Block:
+        """Return where the matrices of `op` are, with `flat` counted over all stores."""
+        block = self._blocks[op.store][op.group]
+        return block._replace(flat=FLATS_PER_STORE * op.store + block.flat)
+
+    def stack(self, op: Weight, flats: Sequence[Tensor] | None = None) -> Tensor:
+        """Return a view (matrix, in, out) of all matrices of `op`, here or in like tensors."""
+        block = self.block(op)
+        stack = _stack((flats or self.flats)[block.flat], block)
+        return (stack.mT if op.transposed else stack)[:, op.start : op.stop]
+
+    def zero_gradients(self) -> list[Tensor]:
+        """Return tensors like `flats`, in which to add up their gradients."""
+        return [torch.zeros_like(flat) for flat in self.flats]
+
+    def stored_gradients(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Turn gradients of the values as they are read into those of the values as stored."""
+        return [
+            gradient * copy.sgn()
+            if k % FLATS_PER_STORE == 0 and self._reads_abs[k // FLATS_PER_STORE]
+            else gradient.to(copy.dtype)
+            for k, (gradient, copy) in enumerate(zip(gradients, self._copies, strict=True))
+        ]
+
+
+class Parameters:
+    """The stores of a circuit, and their latest snapshot."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.stores = tuple(stores)
+        self._latest: Snapshot | None = None
+
+    @property
+    def flats(self) -> list[Tensor]:
+        return [flat for store in self.stores for flat in store.flats]
+
+    def snapshot(self, flats: Sequence[Tensor] | None = None) -> Snapshot:
+        flats, latest = flats or self.flats, self._latest
+        if latest is None or not latest.is_current(self.stores, flats):
+            latest = self._latest = Snapshot(self.stores, flats)
+        return latest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_latest": None}
+
+
+def accumulate(target: Tensor, gradient: Tensor) -> None:
+    """Add a gradient that may be in a wider dtype, as when a real circuit meets a complex one."""
+    target += gradient if target.is_complex() else gradient.real
+
+
+def _stack(flat: Tensor, block: Block) -> Tensor:
+    count, rows, columns = block.shape
+    return flat[block.offset : block.offset + count * rows * columns].view(block.shape)
+
+
+def _same_bits(copy: Tensor, flat: Tensor) -> bool:
+    if (copy.dtype, copy.device, copy.shape) != (flat.dtype, flat.device, flat.shape):
+        return False
+    if not len(copy):
+        return True
+    a, b = copy.view(torch.int32), flat.detach().resolve_conj().contiguous().view(torch.int32)
+    if not a.is_cpu:
+        return torch.equal(a, b)
+    # numpy is faster here, and wakes no torch threads to spin beside the kernels.
+    return _same_arrays(a.numpy(), b.numpy())
+
+
+def _same_arrays(a: np.ndarray, b: np.ndarray, step: int = 2**18) -> bool:
+    return all((a[k : k + step] == b[k : k + step]).all() for k in range(0, len(a), step))

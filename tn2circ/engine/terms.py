@@ -1,0 +1,94 @@
+"""A node spelled out unit by unit: a list of product terms, and a dense weight on them."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tn2circ.engine import passes
+from tn2circ.engine.plan import Plan
+from tn2circ.engine.store import Snapshot
+from tn2circ.graph.nodes import Graph, Operand, Weight, joint_labels, operands_of, prune
+from tn2circ.graph.scopes import Scopes
+from tn2circ.limits import check_size
+from tn2circ.scaled import Labels, Numbers, einsum
+
+Constants = Callable[[int], Numbers]  # the value of a node that has no variables
+
+
+class Terms(NamedTuple):
+    """Each term is a product of one unit of each factor, and `weight` is (term, out).
+
+    A weight of None is the identity.
+    """
+
+    factors: list[Operand]
+    labels: Labels
+    sizes: Labels
+    weight: Numbers | None
+
+    @property
+    def num_terms(self) -> int:
+        return math.prod(self.sizes[k] for k in self.labels)
+
+    @property
+    def is_hadamard(self) -> bool:
+        return all(factor.labels == self.labels for factor in self.factors)
+
+    @property
+    def is_kronecker(self) -> bool:
+        return sum(len(factor.labels) for factor in self.factors) == len(self.labels)
+
+    def units(self, factor: Operand, terms: Tensor) -> Tensor:
+        """Return which unit of a factor each of these terms uses."""
+        if factor.labels == self.labels:
+            return terms
+        units = torch.zeros_like(terms)
+        for label in factor.labels:
+            place = math.prod(self.sizes[k] for k in self.labels[self.labels.index(label) + 1 :])
+            units = units * self.sizes[label] + terms // place % self.sizes[label]
+        return units
+
+
+def constants(graph: Graph, snapshot: Snapshot) -> Constants:
+    def value(number: int) -> Numbers:
+        op, _, index = graph[number]
+        if isinstance(op, Weight):
+            return snapshot.stack(op)[index].to(snapshot.dtype)
+        no_variables = torch.empty(1, 0, device=snapshot.device)
+        plan = Plan(prune(graph, number), snapshot)
+        return passes.forward(plan, snapshot, no_variables, is_double=True)
+
+    return value
+
+
+def spell_out(graph: Graph, scopes: Scopes, number: int, value: Constants, like: Snapshot) -> Terms:
+    """Return the terms of an `Einsum` node that has variables."""
+    op, operands = graph[number].op, operands_of(graph[number])
+    factors = [operand for operand in operands if scopes[operand.node]]
+    labels, sizes, output = joint_labels(factors), op.sizes, op.output
+    weights = [
+        (value(node).conj() if is_conjugated else value(node), axes)
+        for node, axes, is_conjugated in operands
+        if not scopes[node]
+    ]
+    if not weights and output == labels:
+        return Terms(factors, labels, sizes, None)
+    shape = [*(sizes[k] for k in labels), op.num_units]
+    if len(weights) != 1 or weights[0][1] != labels + output:
+        check_size("A layer's weight, written out,", shape, like.dtype.itemsize)
+    for label in set(labels) & set(output):  # a label that passes through needs a copy
+        weights.append((identity(sizes[label], like), (label, len(sizes))))
+        output, sizes = (
+            tuple(len(sizes) if k == label else k for k in output),
+            (*sizes, sizes[label]),
+        )
+    weight = einsum(weights, labels + output, sizes).reshape(-1, op.num_units)
+    return Terms(factors, labels, sizes, weight)
+
+
+def identity(size: int, like: Snapshot) -> Tensor:
+    check_size("A layer's weight, written out,", [size, size], like.dtype.itemsize)
+    return torch.eye(size, dtype=like.dtype, device=like.device)

@@ -1,0 +1,121 @@
+"""From nested layers to a flat graph, and the arrays that it refers to."""
+
+import functools
+from collections.abc import Generator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tn2circ.graph.nodes import Add, Density, Einsum, Node, OneHot, Weight, append, recurse
+from tn2circ.layers import Array, Hadamard, Kronecker, Layer, Sum
+from tn2circ.leaves import ContinuousLeaf, Indicator, Leaf, Table
+
+
+class Group(NamedTuple):
+    """Matrices of one shape, to be stored side by side."""
+
+    is_weight: bool  # else the parameters of continuous leaves
+    matrices: list[Tensor]
+    arrays: list[Array]  # the same, as the user gave them
+
+
+class Lowering:
+    """The graph of a layer.
+
+    Attributes:
+        num_states: for each variable, its number of states, or 0 if it is continuous.
+    """
+
+    def __init__(self, output: Layer) -> None:
+        self.graph: list[Node] = []
+        self.groups: list[Group] = []
+        self.num_states: dict[int, int] = {}
+        self._group_numbers: dict[tuple[bool, int, int], int] = {}
+        self._stored: dict[tuple[int, bool], tuple[int, int, bool]] = {}
+        recurse(self._lower, output)
+
+    def _lower(self, layer: Layer) -> Generator[Layer, int, int]:
+        if isinstance(layer, Leaf):
+            return append(self.graph, self._leaf(layer))
+        if not isinstance(layer, Sum):
+            return (yield from self._fuse(layer, None))
+        terms, start = [], 0
+        for part in layer.inputs:
+            terms.append((yield from self._fuse(part, (layer.weight, start))))
+            start += part.num_units
+        if len(terms) == 1:
+            return terms[0]
+        return append(self.graph, Node(Add(layer.num_units), tuple(terms)))
+
+    def _fuse(self, layer: Layer, block: tuple[Array, int] | None) -> Generator[Layer, int, int]:
+        """Add the node of a layer times a block of a weight, or of a bare product."""
+        factors = layer.inputs if isinstance(layer, Hadamard | Kronecker) else (layer,)
+        inputs = []
+        for factor in factors:
+            inputs.append((yield factor))
+        num_outputs = 0
+        if block:
+            weight, start = block
+            inputs.append(self._weight(weight, weight.values.T, start, start + layer.num_units))
+            num_outputs = weight.values.shape[0]
+        widths = tuple([factor.num_units for factor in factors])
+        op = _product(isinstance(layer, Hadamard), widths, num_outputs)
+        return append(self.graph, Node(op, tuple(inputs)))
+
+    def _leaf(self, leaf: Leaf) -> Node:
+        if isinstance(leaf, Indicator):
+            return self._indicator(leaf.variable, leaf.num_units)
+        if isinstance(leaf, Table):
+            indicator = append(self.graph, self._indicator(leaf.variable, leaf.num_states))
+            values = self._weight(leaf.values, leaf.values.values, 0, leaf.num_states)
+            return Node(_product(False, (leaf.num_states,), leaf.num_units), (indicator, values))
+        assert isinstance(leaf, ContinuousLeaf)
+        declare(self.num_states, leaf.variable, 0)
+        inputs = [self._weight(p, p.values.reshape(1, -1), 0, 1, False) for p in leaf.parameters]
+        return Node(Density(type(leaf), (leaf.num_units,)), tuple(inputs), leaf.variable)
+
+    def _indicator(self, variable: int, num_states: int) -> Node:
+        declare(self.num_states, variable, num_states)
+        return Node(OneHot(num_states), (), variable)
+
+    def _weight(
+        self, array: Array, matrix: Tensor, start: int, stop: int, is_weight: bool = True
+    ) -> int:
+        """Add the node of some rows of `matrix`, which is `array` with the input axis first."""
+        key, is_flipped = (id(array.source), is_weight), matrix is not array.values
+        if key not in self._stored:
+            rows, columns = matrix.shape
+            number = self._group_numbers.setdefault((is_weight, rows, columns), len(self.groups))
+            if number == len(self.groups):
+                self.groups.append(Group(is_weight, [], []))
+            self._stored[key] = (number, len(self.groups[number].arrays), is_flipped)
+            self.groups[number].matrices.append(matrix)
+            self.groups[number].arrays.append(array)
+        number, index, was_flipped = self._stored[key]
+        op = Weight(0, number, start, stop, matrix.shape[1], is_flipped != was_flipped)
+        return append(self.graph, Node(op, (), index))
+
+
+def declare(known: dict[int, int], variable: int, num_states: int) -> None:
+    """Record a variable's number of states, 0 if continuous, which all its leaves must share."""
+    if known.setdefault(variable, num_states) != num_states:
+        first, second = (
+            f"has {count} states" if count else "is continuous"
+            for count in (known[variable], num_states)
+        )
+        raise ValueError(
+            f"Variable {variable} {first} in one leaf, but {second} in another. "
+            "Make all leaves of a variable agree, or give one of them a new variable."
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _product(is_hadamard: bool, widths: tuple[int, ...], num_outputs: int) -> Einsum:
+    """Return a product of inputs, then times an (in, out) weight unless `num_outputs` is 0."""
+    sizes = widths[:1] if is_hadamard else widths
+    inputs: list[tuple[int, ...]] = [(0 if is_hadamard else k,) for k in range(len(widths))]
+    output = tuple(range(len(sizes)))
+    if num_outputs:
+        inputs.append((*output, len(sizes)))
+        output, sizes = (len(sizes),), (*sizes, num_outputs)
+    return Einsum(tuple(inputs), output, sizes, (False,) * len(inputs))

@@ -1,0 +1,197 @@
+"""The product of two graphs, layer by layer, with weights left as separate factors.
+
+Only the parts that hold the variables in `within` are multiplied out, because
+only an integral needs that. Elsewhere each factor keeps its own nodes, and so
+sends one vector rather than an outer product.
+"""
+
+from collections.abc import Collection, Generator
+from dataclasses import replace
+
+from tn2circ.errors import IntractableError
+from tn2circ.graph.nodes import (
+    Add,
+    Density,
+    Einsum,
+    Graph,
+    Identity,
+    Node,
+    OneHot,
+    Operand,
+    Weight,
+    append,
+    einsum_node,
+    joint_labels,
+    operands_of,
+    prune,
+    recurse,
+)
+from tn2circ.graph.scopes import Scope, Scopes, size, union
+from tn2circ.scaled import Labels
+
+Pair = tuple[int, int]
+
+
+def multiply(a: Graph, b: Graph, num_stores: int, within: Collection[int] | None) -> Graph:
+    """Return the Kronecker product of the outputs. The stores of `b` follow those of `a`."""
+    moved = [
+        Node(
+            replace(op, store=op.store + num_stores) if isinstance(op, Weight) else op,
+            tuple([k + len(a) for k in inputs]),
+            index,
+        )
+        for op, inputs, index in b
+    ]
+    scopes = Scopes(a, within), Scopes(b, within)
+    product = _Product([*a, *moved], [*scopes[0], *scopes[1]], scopes, conjugates=False)
+    return prune(product.nodes, recurse(product.pair, (len(a) - 1, len(a) + len(b) - 1)))
+
+
+def square(graph: Graph, within: Collection[int] | None) -> Graph:
+    """Return the graph times its conjugate, summed over the outputs."""
+    scopes, root = Scopes(graph, within), len(graph) - 1
+    product = _Product(list(graph), list(scopes), (scopes, scopes), conjugates=True)
+    nodes, width = product.nodes, graph[root].op.num_units
+    if not scopes[root]:
+        operands = [Operand(root, (0,)), Operand(root, (0,), True)]
+    else:
+        outer = recurse(product.pair, (root, root))
+        if width == 1:
+            return prune(nodes, outer)
+        operands = [Operand(outer, (0, 1)), Operand(append(nodes, Node(Identity(width))), (0, 1))]
+    return prune(nodes, append(nodes, einsum_node(operands, (), (width, width))))
+
+
+class _Product:
+    """The nodes of both factors, to which the nodes of their product are added."""
+
+    def __init__(
+        self, nodes: list[Node], scopes: list[Scope], sides: tuple[Scopes, Scopes], conjugates: bool
+    ) -> None:
+        self.nodes, self.scopes = nodes, dict(enumerate(scopes))
+        self.sides, self.conjugates = sides, conjugates
+        self._groups: dict[Node, int] = {}
+
+    def pair(self, pair: Pair) -> Generator[Pair, int, int]:
+        """Add the node whose units are all products of a unit of each of two nodes."""
+        (u, v), (a, b) = pair, (self.nodes[k] for k in pair)
+        if isinstance(a.op, Add) or isinstance(b.op, Add):
+            terms = []
+            for k in a.inputs if isinstance(a.op, Add) else b.inputs:
+                terms.append((yield (k, v) if isinstance(a.op, Add) else (u, k)))
+            return append(self.nodes, Node(Add(a.op.num_units * b.op.num_units), tuple(terms)))
+        if isinstance(a.op, Density) and isinstance(b.op, Density) and self._overlap(u, v):
+            op = Density(a.op.family, a.op.widths + b.op.widths)
+            return append(self.nodes, Node(op, a.inputs + b.inputs, a.index))
+
+        left, left_output, left_sizes = self._open(u)
+        right, right_output, right_sizes = self._open(v)
+        offset, sizes = len(left_sizes), left_sizes + right_sizes
+        right = [o._replace(labels=tuple([k + offset for k in o.labels])) for o in right]
+        output = left_output + tuple([k + offset for k in right_output])
+
+        operands, copies = [], []
+        for lefts, rights in self._match(left, right):
+            if not (lefts and rights):
+                operands += lefts
+                operands += [Operand(k, axes, flag != self.conjugates) for k, axes, flag in rights]
+                continue
+            first, second = self._group(lefts, sizes), self._group(rights, sizes)
+            if all(isinstance(self.nodes[o.node].op, OneHot) for o in (first, second)):
+                operands.append(first)
+                copies.append((first.labels, second.labels))
+            else:
+                child = yield (first.node, second.node)
+                operands.append(Operand(child, first.labels + second.labels))
+        for kept, copy in copies:
+            operands, output = self._equate(operands, output, kept, copy, sizes)
+        return append(self.nodes, einsum_node(operands, output, sizes))
+
+    def _open(self, number: int) -> tuple[list[Operand], Labels, Labels]:
+        """Return a node's operands, output and sizes; a leaf is its own only operand."""
+        node = self.nodes[number]
+        if isinstance(node.op, Einsum):
+            return operands_of(node), node.op.output, node.op.sizes
+        return [Operand(number, (0,))], (0,), (node.op.num_units,)
+
+    def _group(self, operands: list[Operand], sizes: Labels) -> Operand:
+        """Return operands as one, so that a wide product can follow a finer tree."""
+        if len(operands) == 1:
+            return operands[0]
+        labels = joint_labels(operands)
+        local = [o._replace(labels=tuple(map(labels.index, o.labels))) for o in operands]
+        node = einsum_node(local, tuple(range(len(labels))), [sizes[k] for k in labels])
+        if node not in self._groups:
+            self._groups[node] = append(self.nodes, node)
+            self.scopes[self._groups[node]] = union(self.scopes[o.node] for o in operands)
+        return Operand(self._groups[node], labels)
+
+    def _equate(
+        self, operands: list[Operand], output: Labels, kept: Labels, copy: Labels, sizes: Labels
+    ) -> tuple[list[Operand], Labels]:
+        """Make two indicators of one variable share their state."""
+        places = [output, *(operand.labels for operand in operands)]
+        if len(kept) == len(copy) == 1 and not any(kept[0] in p and copy[0] in p for p in places):
+            output, *renamed = (tuple([kept[0] if k in copy else k for k in p]) for p in places)
+            return [o._replace(labels=p) for o, p in zip(operands, renamed, strict=True)], output
+        width = next(self.nodes[o.node].op.num_units for o in operands if o.labels == kept)
+        return [*operands, Operand(append(self.nodes, Node(Identity(width))), kept + copy)], output
+
+    def _overlap(self, u: int, v: int) -> bool:
+        pairs = [(0, self.scopes[u], self.scopes[v]), (1, self.scopes[v], self.scopes[u])]
+        side, small, large = min(pairs, key=lambda pair: size(pair[1]))
+        return any(self.sides[1 - side].has(large, k) for k in self.sides[side].variables(small))
+
+    def _match(
+        self, left: list[Operand], right: list[Operand]
+    ) -> list[tuple[list[Operand], list[Operand]]]:
+        """Split the operands into sets that share variables, one side of each a single node."""
+        operands = left + right
+        partners: list[set[int]] = [set() for _ in operands]
+        for i, j in self._overlaps(left, right):
+            partners[i].add(len(left) + j)
+            partners[len(left) + j].add(i)
+        sets, done = [], set()
+        for i, others in enumerate(partners):
+            if len(others) > 1 and any(len(partners[j]) > 1 for j in others):
+                raise self._incompatible(left, right)
+            if i not in done:
+                members = sorted({i, *others, *(k for j in others for k in partners[j])})
+                done.update(members)
+                lefts = [operands[k] for k in members if k < len(left)]
+                sets.append((lefts, [operands[k] for k in members if k >= len(left)]))
+        return sets
+
+    def _overlaps(self, left: list[Operand], right: list[Operand]) -> set[Pair]:
+        """Return the positions of operands that share a variable.
+
+        The largest operand of each side is never listed, so a chain takes linear time.
+        """
+        scopes = [[self.scopes[o.node] for o in operands] for operands in (left, right)]
+        if self.sides[0] is self.sides[1] and scopes[0] == scopes[1]:  # the usual case in a square
+            return {(i, i) for i, scope in enumerate(scopes[0]) if scope}
+        largest = [max(range(len(s)), key=[*map(size, s)].__getitem__) for s in scopes]
+        owners = [
+            {k: i for i, scope in enumerate(own) if i != big for k in side.variables(scope)}
+            for side, own, big in zip(self.sides, scopes, largest, strict=True)
+        ]
+        pairs = {
+            (owners[0].get(k, largest[0]), owners[1].get(k, largest[1]))
+            for k in owners[0] | owners[1]
+            if all(k in owners[s] or self.sides[s].has(scopes[s][largest[s]], k) for s in (0, 1))
+        }
+        if self._overlap(left[largest[0]].node, right[largest[1]].node):
+            pairs.add((largest[0], largest[1]))
+        return pairs
+
+    def _incompatible(self, left: list[Operand], right: list[Operand]) -> IntractableError:
+        first, second = (
+            side.format(self.scopes[o.node] for o in operands if self.scopes[o.node])
+            for side, operands in zip(self.sides, (left, right), strict=True)
+        )
+        return IntractableError(
+            f"Cannot multiply these circuits: `a` splits its variables into {first}, but `b` "
+            f"splits them into {second}. A layer-by-layer product needs compatible splits, so "
+            "build both on the same variable tree. If you only need the product at given points, "
+            "evaluate each circuit there and multiply the results."
+        )

@@ -1,0 +1,86 @@
+"""The inner layers from which circuits are built by hand.
+
+A layer is a vector of units over a scope of variables. Layers only describe a
+circuit: `Circuit(layer)` copies their arrays, and ties any array passed twice.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tn2circ.arrays import ArrayLike, as_parameter, check_axes
+
+
+class Array(NamedTuple):
+    """A layer's parameter, with the object that the user passed, whose identity ties it."""
+
+    values: Tensor
+    source: object
+    name: str
+
+    @classmethod
+    def of(cls, array: ArrayLike, name: str) -> "Array":
+        values = as_parameter(array, name)
+        # Python shares equal constants behind the user's back, so only real arrays tie.
+        return cls(values, array if isinstance(array, Tensor | np.ndarray) else values, name)
+
+
+class Layer:
+    """A vector of `num_units` functions, computed from `inputs`."""
+
+    inputs: tuple["Layer", ...] = ()
+    num_units: int
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(units={self.num_units}, inputs={len(self.inputs)})"
+
+
+class Sum(Layer):
+    """`weight @ concat(inputs)`, with `weight` of shape (out, in) and inputs of equal scope."""
+
+    def __init__(self, weight: ArrayLike, *inputs: Layer) -> None:
+        self.inputs = _check_inputs("Sum", inputs)
+        self.weight = Array.of(weight, "The weight of a Sum")
+        check_axes(self.weight.values, self.weight.name, "out", "in")
+        self.num_units, num_columns = self.weight.values.shape
+        if num_columns != (total := sum(layer.num_units for layer in inputs)):
+            raise ValueError(
+                f"The weight of a Sum has shape {(self.num_units, num_columns)}, but its inputs "
+                f"have {total} units in all. Give it the shape (out, {total})."
+            )
+
+
+class Hadamard(Layer):
+    """The elementwise product of equally wide inputs over disjoint scopes."""
+
+    def __init__(self, *inputs: Layer) -> None:
+        self.inputs = _check_inputs("Hadamard", inputs)
+        self.num_units = inputs[0].num_units
+        for position, layer in enumerate(inputs):
+            if layer.num_units != self.num_units:
+                raise ValueError(
+                    f"Input {position} of a Hadamard has {layer.num_units} units, but input 0 has "
+                    f"{self.num_units}. Make them equally wide, or use a Kronecker."
+                )
+
+
+class Kronecker(Layer):
+    """The flattened outer product of inputs over disjoint scopes, the first varying slowest."""
+
+    def __init__(self, *inputs: Layer) -> None:
+        self.inputs = _check_inputs("Kronecker", inputs)
+        self.num_units = math.prod(layer.num_units for layer in inputs)
+
+
+def _check_inputs(kind: str, inputs: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    if not inputs:
+        raise ValueError(f"A {kind} needs at least one input layer.")
+    for position, layer in enumerate(inputs):
+        if not isinstance(layer, Layer):
+            raise TypeError(
+                f"Input {position} of a {kind} is a {type(layer).__name__}, not a layer. "
+                f"Pass the layers as separate arguments, as in {kind}(..., *layers)."
+            )
+    return inputs

@@ -1,0 +1,88 @@
+"""CP (canonical polyadic) decompositions."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tn2circ.arrays import ArrayLike, check_axes, own_parameters
+from tn2circ.limits import check_size
+from tn2circ.networks.dense import as_list, check_dense, contract
+
+
+class CP:
+    """T[x] = sum over r of weights[r] * factors[0][x[0], r] * ... * factors[n - 1][x[n - 1], r].
+
+    Args:
+        factors: n arrays of shape (state, rank).
+        weights: (rank,); ones by default.
+    """
+
+    def __init__(self, factors: Iterable[ArrayLike], weights: ArrayLike = None) -> None:
+        factors = as_list(factors, "factors")
+        names = [f"Factor {mode}" for mode in range(len(factors))]
+        given = [] if weights is None else [weights]
+        arrays = own_parameters(factors + given, names + ["weights"] * len(given))
+        self.factors = arrays[: len(factors)]
+        for factor, name in zip(self.factors, names, strict=True):
+            check_axes(factor, name, "state", "rank")
+            if factor.shape[1] != self.rank:
+                raise ValueError(
+                    f"{name} has rank {factor.shape[1]}, but factor 0 has rank {self.rank}. "
+                    "Give all factors the shape (state, rank), with one rank."
+                )
+        self.weights = arrays[-1] if given else arrays[0].new_ones(self.rank)
+        if self.weights.shape != (self.rank,):
+            raise ValueError(
+                f"weights has shape {tuple(self.weights.shape)}, but the factors have rank "
+                f"{self.rank}. Give one weight for each rank-one term."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(factor) for factor in self.factors)
+
+    @property
+    def rank(self) -> int:
+        return self.factors[0].shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weights.dtype
+
+    def dense(self) -> Tensor:
+        """Return the whole tensor."""
+        check_dense("The dense tensor of this CP decomposition", self.shape, self.dtype)
+        halves: list[list[int]] = [[], []]
+        sizes = [1, 1]
+        for mode in sorted(range(len(self.shape)), key=lambda mode: -self.shape[mode]):
+            half = sizes.index(min(sizes))
+            halves[half].append(mode)
+            sizes[half] *= self.shape[mode]
+        check_size(
+            "Half of that tensor for each rank", [max(sizes), self.rank], self.dtype.itemsize
+        )
+
+        def khatri_rao(a: Any, b: Any) -> Any:
+            return (a[:, None] * b[None]).reshape(-1, self.rank)
+
+        def formula(arrays: list[Any]) -> Any:
+            *factors, weights, ones = arrays
+            left, right = (
+                functools.reduce(khatri_rao, (factors[mode] for mode in half), start[None])
+                for half, start in zip(halves, (weights, ones), strict=True)
+            )
+            return left[None] @ right[None].mT
+
+        order = halves[0] + halves[1]
+        tensor = contract(formula, [*self.factors, self.weights, torch.ones_like(self.weights)])
+        tensor = tensor.reshape([self.shape[mode] for mode in order])
+        return tensor.permute([order.index(mode) for mode in range(len(order))]).contiguous()
+
+    def __repr__(self) -> str:
+        return (
+            f"CP(modes={len(self.factors)}, max_states={max(self.shape)}, rank={self.rank}, "
+            f"dtype={self.dtype})"
+        )

@@ -1,0 +1,54 @@
+"""What the discrete networks share: lists of arrays, and the way to a dense tensor."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tn2circ.arrays import ArrayLike
+from tn2circ.limits import check_size
+from tn2circ.scaled import lift
+from tn2circ.scaled.floats import double, float_format, log2_range
+
+MAX_AXES = 64  # torch's limit for most operations
+
+
+def as_list(arrays: Iterable[ArrayLike], name: str, allows_none: bool = False) -> list[ArrayLike]:
+    if not isinstance(arrays, Iterable):
+        raise TypeError(f"{name} must be a list of arrays, not a {type(arrays).__name__}.")
+    listed = list(arrays)
+    if not listed and not allows_none:
+        raise ValueError(f"{name} is empty. Give at least one array.")
+    return listed
+
+
+def check_dense(what: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+    """Raise unless a tensor of this shape can be made."""
+    check_size(what, shape, dtype.itemsize, "Its circuit gives any entry without it.")
+    if len(shape) > MAX_AXES:
+        raise ValueError(
+            f"{what} would have {len(shape)} axes, but torch allows {MAX_AXES}. "
+            "Its circuit gives any entry without it."
+        )
+
+
+def contract(
+    formula: Callable[[list[Any]], Any], arrays: Sequence[Tensor], log_scale: float = 0.0
+) -> Tensor:
+    """Return `formula(arrays) * exp(log_scale)`, for a formula that is linear in each array.
+
+    It gets plain tensors if no product of their entries can leave the float range, and
+    otherwise scaled numbers, so it may use only `@`, `*`, indexing and `reshape`.
+    """
+    dtype, ranges = arrays[0].dtype, [log2_range(array) for array in arrays]
+    low = sum(min(low, 0) for low, _ in ranges)
+    high = sum(
+        max(high, 0) + math.log2(a.numel()) for (_, high), a in zip(ranges, arrays, strict=True)
+    )
+    for wide in (dtype, double(dtype)):
+        if max(-low, high) + abs(log_scale) / math.log(2) < -float_format(wide).min_exponent:
+            result = formula([array.to(wide) for array in arrays])
+            return (result * math.exp(log_scale)).to(dtype)
+    return formula([lift(array) for array in arrays]).times_exp(log_scale).to_tensor(dtype)

@@ -1,0 +1,74 @@
+"""Positive semi-definite kernel models."""
+
+import torch
+from torch import Tensor
+
+from tn2circ.arrays import ArrayLike, as_parameter, check_axes, own_parameters
+
+_ROUNDING = 8  # times size times epsilon, relative to the largest entry or eigenvalue
+
+
+class PSDModel:
+    """f(x) = k(x)^T matrix k(x), with k(x)[i] = exp(-|(x - anchors[i]) / lengthscale|^2 / 2).
+
+    Args:
+        matrix: (anchor, anchor), symmetric or Hermitian, and positive semi-definite to rounding.
+        anchors: (anchor, variable).
+        lengthscale: one positive number, or one for each variable.
+    """
+
+    def __init__(
+        self, matrix: ArrayLike, anchors: ArrayLike, *, lengthscale: ArrayLike = 1.0
+    ) -> None:
+        names = ["The matrix", "anchors", "lengthscale"]
+        matrix, anchors = as_parameter(matrix, names[0]), as_parameter(anchors, names[1])
+        widths = as_parameter(lengthscale, names[2])
+        if anchors.is_complex() or widths.is_complex():
+            raise TypeError("anchors and lengthscale must be real. Only the matrix may be complex.")
+        if isinstance(lengthscale, int | float):
+            widths = widths.to(torch.promote_types(matrix.dtype.to_real(), anchors.dtype))
+        epsilon = torch.finfo(matrix.dtype).eps  # of the matrix as given, before promotion
+        self.matrix, *rest = own_parameters([matrix, anchors, widths], names)
+        self.anchors, self.lengthscale = (tensor.real.contiguous() for tensor in rest)
+        check_axes(self.anchors, "anchors", "anchor", "variable")
+        count, num_variables = self.anchors.shape
+        if self.matrix.shape != (count, count):
+            raise ValueError(
+                f"The matrix has shape {tuple(self.matrix.shape)}, but there are {count} anchors. "
+                f"Give it the shape ({count}, {count}), with anchors as (anchor, variable)."
+            )
+        if (
+            self.lengthscale.shape not in ((), (1,), (num_variables,))
+            or (self.lengthscale <= 0).any()
+        ):
+            raise ValueError(
+                f"lengthscale is {self.lengthscale.tolist()}. "
+                f"Give one positive number, or one for each of the {num_variables} variables."
+            )
+        _check_psd(self.matrix, _ROUNDING * count * epsilon)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.matrix.dtype
+
+    def __repr__(self) -> str:
+        count, num_variables = self.anchors.shape
+        return f"PSDModel(anchors={count}, variables={num_variables}, dtype={self.dtype})"
+
+
+def _check_psd(matrix: Tensor, tolerance: float) -> None:
+    wide = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
+    asymmetry = (wide - wide.mH).abs()
+    if asymmetry.max() > tolerance * wide.abs().max():
+        i, j = divmod(int(asymmetry.argmax()), len(wide))
+        raise ValueError(
+            f"The matrix is not symmetric: entry ({i}, {j}) is {matrix[i, j].item():g}, but "
+            f"({j}, {i}) is {matrix[j, i].item():g}. Pass (A + A^H) / 2, which gives the same "
+            "real part of k^T A k."
+        )
+    eigenvalues = torch.linalg.eigvalsh(wide / 2 + wide.mH / 2)
+    if eigenvalues[0] < -tolerance * eigenvalues.abs().max():
+        raise ValueError(
+            f"The matrix is not positive semi-definite: it has the eigenvalue "
+            f"{eigenvalues[0].item():.6g}. Build it as B^H B, or set its negative eigenvalues to 0."
+        )

@@ -1,0 +1,66 @@
+"""Facts about floating-point formats, and exact scaling by powers of two."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LN2 = math.log(2)
+
+
+class Format(NamedTuple):
+    min_exponent: int  # of the smallest normal number
+    max_exponent: int  # of the largest power of two
+    precision: int  # bits in a mantissa
+
+
+@functools.cache
+def float_format(dtype: torch.dtype) -> Format:
+    """Return the limits of `dtype`, or of its real part."""
+    info = torch.finfo(dtype)
+    lowest = round(math.log2(info.tiny))
+    return Format(lowest, 1 - lowest, 1 - round(math.log2(info.eps)))
+
+
+def double(dtype: torch.dtype) -> torch.dtype:
+    """Return the double-precision dtype of the same kind."""
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def components(tensor: Tensor) -> Tensor:
+    """Return the sizes of all real and imaginary parts, side by side on the last axis."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj()).flatten(-2)
+    return tensor.abs()
+
+
+def ldexp(mantissa: Tensor, exponent: Tensor) -> Tensor:
+    """Return `mantissa * 2**exponent`, also where the power alone is out of range."""
+    limit = 2 * float_format(mantissa.dtype).max_exponent
+    exponent = exponent.clamp(-limit - 64, limit).to(mantissa.dtype.to_real())
+    half = (exponent * 0.5).floor()
+    return scale(scale(mantissa, half.exp2()), (exponent - half).exp2())
+
+
+def scale(tensor: Tensor, factor: Tensor) -> Tensor:
+    """Return `tensor * factor` for a real factor."""
+    if not tensor.is_complex():
+        return tensor * factor
+    # Part by part: a complex product is slower, and turns an infinity into NaN.
+    parts = torch.view_as_real(tensor.resolve_conj())
+    if factor.ndim and tensor.ndim and factor.shape[-1] == 1:
+        return torch.view_as_complex((parts.flatten(-2) * factor).unflatten(-1, (-1, 2)))
+    return torch.view_as_complex(parts * factor.unsqueeze(-1))
+
+
+def log2_range(tensor: Tensor) -> tuple[float, float]:
+    """Return log2 of the smallest and of the largest non-zero part; (0, 0) if there is none."""
+    sizes = components(tensor.reshape(-1))
+    least, top = (bound.item() for bound in sizes.aminmax()) if len(sizes) else (0, 0)
+    if top == 0:
+        return 0, 0
+    if least == 0:
+        least = sizes.masked_fill_(sizes == 0, top).min().item()
+    return math.log2(least), math.log2(top)

@@ -1,0 +1,209 @@
+"""Numbers with one exponent per row, and a running bound on what underflow may have cost.
+
+Mantissas keep the model's dtype, so products are plain BLAS calls. They are
+rescaled only when bounds known on the host say so, and nothing here waits for
+an accelerator once the parameters are measured. A row is right if no term of
+it can have underflowed, or if all its entries stand far above those that may
+have. Any other row is reported as doubtful, for the caller to redo.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tn2circ.scaled.floats import LN2, components, float_format, ldexp, log2_range, scale
+from tn2circ.scaled.pairing import Pairing
+from tn2circ.scaled.per_unit import UnitScaled, finite
+
+_USUAL_SPREAD = 10  # bits between a fresh row's extremes; it only decides when to rescale
+# A row of zeros gives way to any other in a sum, and nothing in it can underflow.
+_ZERO_EXPONENT, _ZERO_FLOOR = -1e200, 1e250
+
+
+@dataclass(frozen=True, slots=True)
+class RowScaled:
+    """`mantissa * 2**exponent`, of shape (fold, row, unit).
+
+    Attributes:
+        marks: (fold, row or 1, 3) in float64, or None for zeros. It holds each
+            row's exponent, floor and noise, all of which add up in a product.
+        low: with the floor, bounds log2 of every non-zero term since the last rescaling.
+        high: bounds log2 of every entry. The error from underflow is at most
+            noise * 2**high times the smallest normal number.
+    """
+
+    mantissa: Tensor
+    marks: Tensor | None
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> "RowScaled":
+        """Return parameters, measured, and rescaled if some fold is far from 1."""
+        low, high = log2_range(values)
+        plain = cls(values, None, min(low, 0), max(high, 0))
+        if high > 8 or (low < -8 and log2_range(components(values).amax(2))[0] < -8):
+            return plain._rescale()
+        return plain
+
+    @classmethod
+    def of_bits(cls, values: Tensor) -> "RowScaled":
+        """Return zeros and ones."""
+        return cls(values, None, 0, 0)
+
+    @classmethod
+    def of_log(cls, log_values: Tensor, dtype: torch.dtype) -> "RowScaled":
+        """Return `exp(log_values)`."""
+        top = log_values.amax(2, keepdim=True)
+        log2_top = top.double() / LN2
+        exponent = log2_top.ceil()
+        # The whole exponent is split off in float64, however far out in a tail the row is.
+        fraction = (finite(log2_top) - finite(exponent)).exp2().to(log_values.dtype)
+        shifted = log_values - finite(top)
+        floor = shifted.amin(2, keepdim=True).double() / LN2 - 1
+        return cls._fresh((shifted.exp_() * fraction).to(dtype), exponent, floor)
+
+    @classmethod
+    def of_units(cls, values: UnitScaled, dtype: torch.dtype) -> "RowScaled":
+        top = values.exponent.amax(2, keepdim=True)
+        floor = finite(values.exponent - finite(top)).amin(2, keepdim=True) - 1
+        return cls._fresh(values.relative_to(finite(top)).to(dtype), top, floor)
+
+    @classmethod
+    def _fresh(
+        cls, mantissa: Tensor, exponent: Tensor, floor: Tensor, noise: Tensor | None = None
+    ) -> "RowScaled":
+        floor = (floor + _USUAL_SPREAD).masked_fill_(exponent == -math.inf, _ZERO_FLOOR)
+        noise = torch.zeros_like(floor) if noise is None else noise
+        marks = torch.cat([exponent.clamp(min=_ZERO_EXPONENT), floor, noise], 2)
+        return cls(mantissa, marks, -_USUAL_SPREAD, 0)
+
+    @staticmethod
+    def cat(parts: Sequence["RowScaled"]) -> "RowScaled":
+        mantissa, marks = torch.cat([part.mantissa for part in parts]), None
+        if any(part.marks is not None for part in parts):
+            marks = torch.cat([part._all_marks() for part in parts])
+        return RowScaled(mantissa, marks, min(p.low for p in parts), max(p.high for p in parts))
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.mantissa.shape
+
+    def __getitem__(self, folds: slice | Tensor) -> "RowScaled":
+        marks = None if self.marks is None else self.marks[folds]
+        return RowScaled(self.mantissa[folds], marks, self.low, self.high)
+
+    def pick(self, gather: Callable[[Tensor], Tensor], folds: Tensor) -> "RowScaled":
+        """Return the entries that `gather` takes from these folds."""
+        marks = None if self.marks is None else self.marks[folds]
+        return RowScaled(gather(self.mantissa), marks, self.low, self.high)
+
+    def conj(self) -> "RowScaled":
+        return RowScaled(self.mantissa.conj(), self.marks, self.low, self.high)
+
+    def settle(self) -> "RowScaled":
+        """Rescale, if another layer might use up the dtype's range."""
+        budget = 0.4 * float_format(self.mantissa.dtype).max_exponent
+        return self._rescale() if self.high - self.low > budget else self
+
+    def contract(self, other: "RowScaled", pairing: Pairing, sum_rows: bool = False) -> "RowScaled":
+        """Return the pairwise product that `pairing` describes."""
+        a, b = self, other
+        # One more bit covers the two terms in each part of a complex product.
+        growth = math.log2(pairing.num_terms * (a.shape[1] if sum_rows else 1)) + 1
+        if a.high + b.high + growth > float_format(a.mantissa.dtype).max_exponent - 8:
+            a, b = a._rescale(), b._rescale()
+        marks = b.marks if a.marks is None else a.marks if b.marks is None else a.marks + b.marks
+        left = a.mantissa
+        if sum_rows:
+            left, marks = _align_rows(left, marks)
+        product = pairing(left, b.mantissa, sum_rows)
+        return RowScaled(product, marks, a.low + b.low, a.high + b.high + growth)
+
+    def add_at(self, index: Tensor, size: int) -> "RowScaled":
+        """Return `size` sums of folds, fold k going to sum `index[k]`."""
+        terms, marks = self.mantissa, self.marks
+        if marks is not None:
+            exponent, floor, noise = marks.split(1, 2)
+            spread, shape = index.view(-1, 1, 1).expand_as(floor), (size, *floor.shape[1:])
+            top = floor.new_full(shape, _ZERO_EXPONENT).scatter_reduce_(0, spread, exponent, "amax")
+            shift = exponent - top[index]
+            terms = scale(terms, shift.exp2().to(terms.dtype.to_real()))
+            lowest = floor.new_full(shape, _ZERO_FLOOR)
+            lowest.scatter_reduce_(0, spread, floor + shift, "amin")
+            marks = torch.cat([top, lowest, floor.new_zeros(shape).index_add_(0, index, noise)], 2)
+        total = terms.new_zeros(size, *terms.shape[1:]).index_add_(0, index, terms)
+        return RowScaled(total, marks, self.low, self.high + math.log2(len(index)))
+
+    def add_rows_at(self, index: Tensor, size: int) -> "RowScaled":
+        """Return (fold, size, unit) sums, row r of fold f going to `index[f, r]` of all of them."""
+        folds, rows, units = self.shape
+        terms, marks = _align_rows(self.mantissa, self.marks)
+        total = terms.new_zeros(folds * size, units)
+        total.index_add_(0, index.flatten(), terms.reshape(-1, units))
+        return RowScaled(
+            total.view(folds, size, units), marks, self.low, self.high + math.log2(rows)
+        )
+
+    def move(self, rearrange: Callable[[Tensor], Tensor]) -> "RowScaled":
+        """Return the numbers after an operation that only moves entries among those of one mark."""
+        return RowScaled(rearrange(self.mantissa), self.marks, self.low, self.high)
+
+    def to_units(self) -> tuple[UnitScaled, Tensor]:
+        """Return the numbers, and which rows are doubtful."""
+        exponent, floor, noise = self._all_marks().split(1, 2)
+        noise = self._noise(floor, noise, components(self.mantissa).amin(2, keepdim=True))
+        return UnitScaled.of(self.mantissa, exponent), noise.any(0)[:, 0]
+
+    def to_gradient(self) -> tuple[Tensor, Tensor]:
+        """Return plain numbers, and whether any has an error that a gradient could show."""
+        exponent, floor, noise = self._all_marks().split(1, 2)
+        log2_error = self._noise(floor, noise).log2() + exponent + self.high
+        is_doubtful = (log2_error > 2 * float_format(self.mantissa.dtype).precision).any()
+        return self.mantissa if self.marks is None else ldexp(self.mantissa, exponent), is_doubtful
+
+    def _all_marks(self) -> Tensor:
+        shape = (*self.shape[:2], 3)
+        if self.marks is None:
+            return self.mantissa.new_zeros(shape, dtype=torch.float64)
+        return self.marks.expand(shape)
+
+    def _noise(self, floor: Tensor, noise: Tensor, bottom: Tensor | None = None) -> Tensor:
+        """Return the noise after any new underflow: none where even `bottom` dwarfs it."""
+        limits = float_format(self.mantissa.dtype)
+        noise = noise + (floor < limits.min_exponent + self.high - self.low)
+        if bottom is None:
+            return noise
+        headroom = 2.0 ** (-limits.min_exponent - limits.precision - self.high)
+        return noise.masked_fill_(bottom.double() * headroom >= noise, 0)
+
+    def _rescale(self) -> "RowScaled":
+        exponent, floor, noise = self._all_marks().split(1, 2)
+        sizes = components(self.mantissa)
+        top, least = sizes.amax(2, keepdim=True), sizes.amin(2, keepdim=True)
+        noise = self._noise(floor, noise, least)
+        if not (sizes.is_cpu and least.all()):
+            least = sizes.masked_fill_(sizes == 0, math.inf).amin(2, keepdim=True)
+        limit = -float_format(sizes.dtype).min_exponent
+        shift = top.log2().ceil_().clamp_(-limit, limit)
+        mantissa = scale(self.mantissa, (-shift).exp2_())
+        # A row that has underflowed to zeros could be anything.
+        is_zero = top == 0
+        gain = (self.high - shift.double()).exp2_().masked_fill_(is_zero, math.inf)
+        noise = (noise * gain).nan_to_num_(0.0, math.inf)
+        exponent = (exponent + shift).masked_fill_(is_zero, -math.inf)
+        return self._fresh(mantissa, exponent, (least.log2() - shift).double(), noise)
+
+
+def _align_rows(mantissa: Tensor, marks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Bring all rows of a fold to the largest exponent among them, ready to be summed."""
+    if marks is None or marks.shape[1] == 1:
+        return mantissa, marks
+    exponent, floor, noise = marks.split(1, 2)
+    top = exponent.amax(1, keepdim=True)
+    shift = exponent - top
+    marks = torch.cat([top, (floor + shift).amin(1, keepdim=True), noise.amax(1, keepdim=True)], 2)
+    return scale(mantissa, shift.exp2().to(mantissa.dtype.to_real())), marks
