@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.store import Snapshot
+from tn2circ.engine.terms import identity
 from tn2circ.graph.nodes import Einsum, Graph, Node, OneHot, Weight
 from tn2circ.scaled.floats import float_format, log2_range
 
@@ -114,13 +115,18 @@ class Chain:
     def _cores(self, snapshot: Snapshot, weights: Tensor) -> Tensor:
         if not self._groups:
             return weights
+
+        def stack(nodes: list[Node]) -> Tensor:
+            index = torch.tensor([node.index for node in nodes], device=weights.device)
+            return snapshot.stack(nodes[0].op, [weights])[index]
+
         stacks = []
-        for (weight, table, axes, (left, states, right)), sites in self._groups.items():
-            cores = snapshot.stack(weight, [weights])[[site.weight.index for site in sites]]
+        for (_, table, axes, (left, states, right)), sites in self._groups.items():
+            cores = stack([site.weight for site in sites])
             if table is None:
-                tables = torch.eye(states).to(weights).expand(len(sites), -1, -1)
+                tables = identity(states, snapshot).to(weights).expand(len(sites), -1, -1)
             else:
-                tables = snapshot.stack(table, [weights])[[s.table.index for s in sites if s.table]]
+                tables = stack([site.table for site in sites if site.table])
             sizes = {"l": left, "k": tables.shape[2], "r": right}
             cores = cores.reshape(-1, *(sizes[axis] for axis in axes))
             tables = tables.sum(1, keepdim=True) if self._sums_states else tables

@@ -1,0 +1,78 @@
+"""Time each job through the public API beside its baseline: `python -m tests.benchmarks`."""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from tests.benchmarks.jobs import JOBS
+
+ROUNDS = 3
+
+
+def timed(call):
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure(number, data, seconds):
+    """Return a job's row of the table. It runs in a process of its own, so that it starts cold."""
+    torch.manual_seed(0)
+    job = JOBS[number]
+    contest = job.prepare(data)
+    before = peak_bytes()
+    first, result = timed(contest.ours)
+    memory = peak_bytes() - before
+    contest.check(result, contest.baseline())
+
+    times = {contest.ours: [], contest.baseline: []}
+    for _ in range(ROUNDS):  # they take turns, so that both meet the same machine
+        for call, own in times.items():
+            stop = time.perf_counter() + seconds / ROUNDS
+            own.append(timed(call)[0])
+            while time.perf_counter() < stop:
+                own.append(timed(call)[0])
+    ours, baseline = map(statistics.median, times.values())
+    ratio = baseline / ours
+    target = "" if job.target is None else f"{job.target}x" + ", missed" * (ratio < job.target)
+    cells = [job.name, f"{baseline * 1e3:.3g}", f"{ours * 1e3:.3g}", f"{ratio:.1f}x", target]
+    return [*cells, f"{first:.2f}", f"{memory / 2**20:.0f}"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder with binarized_mnist.npz")
+    parser.add_argument("--only", default="", help="run the jobs whose names contain this")
+    parser.add_argument("--seconds", type=float, default=1.5, help="of timing, for each side")
+    options = parser.parse_args()
+    if options.data and not (options.data / "binarized_mnist.npz").is_file():
+        parser.error(f"{options.data} has no binarized_mnist.npz")
+    if not (chosen := [k for k, job in enumerate(JOBS) if options.only in job.name]):
+        parser.error(f"no job's name contains {options.only!r}")
+
+    rows = "MNIST rows where they fit" if options.data else "random rows"
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {rows}\n")
+    print("| job | baseline, ms | tn2circ, ms | ratio | target | first call, s | peak, MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    from tests.benchmarks.__main__ import measure  # by a name that a new process can import
+
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for number in chosen:
+            cells = pool.submit(measure, number, options.data, options.seconds).result()
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

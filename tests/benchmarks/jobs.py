@@ -1,0 +1,190 @@
+"""The benchmark's jobs. Each returns our call, the baseline's, and a check that they agree."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import tn2circ as t2c
+from tests.benchmarks import baselines
+from tests.reference import random_cores
+from tn2circ.layers import Hadamard, Sum
+from tn2circ.leaves import Table
+
+
+class Contest(NamedTuple):
+    ours: Callable
+    baseline: Callable
+    check: Callable  # of both results; it raises if they disagree
+
+
+class Job(NamedTuple):
+    name: str
+    target: float | None
+    prepare: Callable[[Path | None], Contest]
+
+
+def rows(data, count, sites, states=2):
+    """Return MNIST rows if there is a data folder and they fit, else uniformly random ones."""
+    if data and (sites, states) == (784, 2):
+        return torch.from_numpy(np.load(data / "binarized_mnist.npz")["train"][:count]).long()
+    return torch.randint(states, (count, sites))
+
+
+def same_log_probs(ours, theirs):
+    # A row whose amplitude nearly cancels has few right digits in either, so compare the bulk.
+    errors = (ours.detach() - theirs).abs() / theirs.abs()
+    assert errors.median() < 1e-5 and errors.max() < 2e-2, errors.max()
+
+
+def log_prob(data, *, rank, count, sites=784, states=2, dtype=torch.float32, ragged=False):
+    ranks = torch.randint(rank // 4, rank + 1, (sites - 1,)).tolist() if ragged else rank
+    cores, x = random_cores([states] * sites, ranks, dtype), rows(data, count, sites, states)
+    model, log_z = t2c.Squared(t2c.TensorTrain(cores)), baselines.log_partition(cores)
+    return Contest(
+        lambda: model.log_prob(x),
+        lambda: 2 * baselines.log_amplitude(cores, x) - log_z,
+        same_log_probs,
+    )
+
+
+def log_prob_after_update(data, *, rank, count):
+    cores, x = random_cores([2] * 784, rank, torch.float32), rows(data, count, 784)
+    model = t2c.Squared(t2c.TensorTrain(cores))
+    (weights,) = model.parameters()
+
+    def ours():
+        weights.data[: 2 * rank] *= -1  # the first core: it voids every cache, and changes no |psi|
+        return model.log_prob(x)
+
+    return Contest(
+        ours,
+        lambda: 2 * baselines.log_amplitude(cores, x) - baselines.log_partition(cores),
+        same_log_probs,
+    )
+
+
+def drifting_log_prob(data, *, rank, count):
+    """Diagonal cores, whose units drift apart until every row needs an exponent per unit."""
+    diagonals = (torch.randn(784, 2, rank) * 1.5).exp()
+    cores = list(torch.diag_embed(diagonals).transpose(1, 2))
+    cores[0], cores[-1] = cores[0].sum(0, keepdim=True), cores[-1].sum(2, keepdim=True)
+    model, x = t2c.Squared(t2c.TensorTrain(cores)), rows(data, count, 784)
+    logs = diagonals.double().log()
+    exact = (logs[:, 0].sum(0) + x.double() @ (logs[:, 1] - logs[:, 0])).logsumexp(1)
+    # The baseline is only timed: with one scale a row, it gets some of these wrong.
+    return Contest(
+        lambda: model.circuit.slog(x)[1],
+        lambda: baselines.log_amplitude(cores, x),
+        lambda ours, _: same_log_probs(ours, exact),
+    )
+
+
+def training_contest(model, x, leaves, baseline_loss):
+    (weights,) = model.parameters()
+    saved = weights.detach()[0].clone()
+
+    def ours():
+        # As after an optimiser step, nothing cached is valid.
+        weights.data[0] = saved if weights[0] != saved else saved.nextafter(saved + 1)
+        loss = -model.log_prob(x).mean()
+        return loss, torch.autograd.grad(loss, weights)[0].norm()
+
+    def baseline():
+        loss = baseline_loss()
+        return loss, torch.nn.utils.get_total_norm(torch.autograd.grad(loss, leaves))
+
+    return Contest(ours, baseline, partial(torch.testing.assert_close, rtol=1e-3, atol=0))
+
+
+def gradient(data, *, rank, count, sites=784):
+    train, x = t2c.TensorTrain.random([2] * sites, rank), rows(data, count, sites)
+    cores = [core.clone().requires_grad_() for core in train.cores]
+    return training_contest(
+        t2c.Squared(train),
+        x,
+        cores,
+        lambda: baselines.log_partition(cores) - 2 * baselines.log_amplitude(cores, x).mean(),
+    )
+
+
+def samples(data, *, rank, count, sites, dtype=torch.float64):
+    cores = random_cores([2] * sites, rank, dtype)
+    model, canonical = t2c.Squared(t2c.TensorTrain(cores)), baselines.right_canonical(cores)
+
+    def same_entropy(*draws):
+        a, b = (baselines.log_amplitude(cores, x) for x in draws)
+        assert (a.mean() - b.mean()).abs() < 5 * ((a.var() + b.var()) / count).sqrt()
+
+    return Contest(
+        lambda: model.sample(count), lambda: baselines.sample(canonical, count), same_entropy
+    )
+
+
+def balanced_tree(units, levels=10, states=256):
+    tables = 1 + 0.1 * torch.randn(2**levels, states, units)
+    weights = [torch.rand(2**k, units, units if k else 1) / units for k in reversed(range(levels))]
+    layers = list(map(Table, range(len(tables)), tables))
+    for level in weights:
+        layers = [Sum(w.T, Hadamard(*layers[2 * k : 2 * k + 2])) for k, w in enumerate(level)]
+    return t2c.Squared(t2c.Circuit(layers[0])), tables, weights
+
+
+def tree_log_prob(data, *, units, count):
+    (model, tables, weights), x = balanced_tree(units), rows(None, count, 1024, 256)
+    log_z = baselines.tree_log_partition(tables, weights)
+    return Contest(
+        lambda: model.log_prob(x),
+        lambda: 2 * baselines.tree_log_amplitude(tables, weights, x) - log_z,
+        same_log_probs,
+    )
+
+
+def tree_gradient(data, *, units, count):
+    (model, tables, weights), x = balanced_tree(units), rows(None, count, 1024, 256)
+    leaves = [tensor.requires_grad_() for tensor in (tables, *weights)]
+
+    def loss():
+        log_amplitudes = baselines.tree_log_amplitude(tables, weights, x)
+        return baselines.tree_log_partition(tables, weights) - 2 * log_amplitudes.mean()
+
+    return training_contest(model, x, leaves, loss)
+
+
+def job(name, target, prepare, **sizes):
+    return Job(name, target, partial(prepare, **sizes))
+
+
+JOBS = [
+    job("log_prob, rank 32, 8,192 rows", 8, log_prob, rank=32, count=8192),
+    job("log_prob, rank 100, 4,096 rows", 4, log_prob, rank=100, count=4096),
+    job("log_prob, rank 32, 256 rows", 5, log_prob, rank=32, count=256),
+    job(
+        "log_prob, complex128, 3 states, rank 20, 5,000 rows",
+        10,
+        log_prob,
+        rank=20,
+        count=5000,
+        states=3,
+        dtype=torch.complex128,
+    ),
+    job("loss and gradient, rank 32, 256 rows", 5, gradient, rank=32, count=256),
+    job("4,096 samples, 100 sites, rank 32, float64", 3, samples, rank=32, count=4096, sites=100),
+    job("log_prob after an update, rank 32, 256 rows", 5, log_prob_after_update, rank=32, count=256),
+    job("log_prob, 787 sites, rank 37, 8,191 rows", 8, log_prob, rank=37, count=8191, sites=787),
+    job("log_prob, ranks 8 to 32, 8,192 rows", 8, log_prob, rank=32, count=8192, ragged=True),
+    job("loss and gradient, 787 sites, rank 27, 250 rows", 5, gradient, rank=27, count=250, sites=787),
+    job("4,001 samples, 101 sites, rank 27, float64", 3, samples, rank=27, count=4001, sites=101),
+    job("drifting units, rank 32, 8,192 rows", 2, drifting_log_prob, rank=32, count=8192),
+    job("drifting units, rank 32, 256 rows", 2, drifting_log_prob, rank=32, count=256),
+    job("log_prob, rank 32, 1 row", 1, log_prob, rank=32, count=1),
+    job("log_prob, 32 sites, rank 32, 1 row", 1, log_prob, rank=32, count=1, sites=32),
+    job("log_prob, 32 sites, rank 32, 256 rows", 2, log_prob, rank=32, count=256, sites=32),
+    job("loss and gradient, 32 sites, rank 16, 256 rows", 2, gradient, rank=16, count=256, sites=32),
+    job("1,000 samples, 32 sites, rank 32, float64", 2, samples, rank=32, count=1000, sites=32),
+    job("tree log_prob, 32 units, 256 rows", None, tree_log_prob, units=32, count=256),
+    job("tree loss and gradient, 32 units, 256 rows", None, tree_gradient, units=32, count=256),
+]

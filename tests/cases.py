@@ -1,0 +1,177 @@
+"""The contract suite's models. A new kind adds one builder.
+
+A builder gets a function that draws arrays, and returns a source with its
+dense values (*states, output). Sizes are unequal and nothing is symmetric.
+"""
+
+import torch
+
+import tn2circ as t2c
+from tests.reference import all_rows, naive_cp, naive_train, naive_tucker, naive_values
+from tn2circ.layers import Hadamard, Kronecker, Sum
+from tn2circ.leaves import Indicator, Table
+
+SHAPE = (2, 3, 4, 2)
+BUILDERS = {}
+
+
+def case(builder):
+    BUILDERS[builder.__name__] = builder
+    return builder
+
+
+def build(name, dtype, monotone=False):
+    def draw(*shape):
+        values = torch.randn(*shape, dtype=dtype)
+        return values.abs() if monotone else values
+
+    source, dense = BUILDERS[name](draw)
+    return t2c.to_circuit(source), dense
+
+
+def by_hand(layer, shape=SHAPE):
+    return t2c.Circuit(layer), naive_values(layer, all_rows(shape)).reshape(*shape, -1)
+
+
+def mix(draw, units, *inputs):
+    return Sum(draw(units, sum(layer.num_units for layer in inputs)), *inputs)
+
+
+def tables(draw, *widths):
+    return [Table(k, draw(SHAPE[k], width)) for k, width in enumerate(widths)]
+
+
+@case
+def train(draw):
+    cores = [draw(1, 2, 3), draw(3, 3, 5), draw(5, 4, 2), draw(2, 2, 1)]
+    return t2c.TensorTrain(cores, log_scale=0.7), (naive_train(cores) * torch.e**0.7)[..., None]
+
+
+@case
+def wide_train(draw):
+    cores = [draw(1, 2, 19), draw(19, 17, 37), draw(37, 1, 70), draw(70, 2, 1)]
+    return t2c.TensorTrain(cores), naive_train(cores)[..., None]
+
+
+@case
+def one_site(draw):
+    core = draw(1, 3, 1)
+    return t2c.TensorTrain([core]), core[0] * torch.ones(1, dtype=torch.float64)
+
+
+@case
+def cp(draw):
+    factors, weights = [draw(states, 3) for states in SHAPE], draw(3)
+    return t2c.CP(factors, weights), naive_cp(factors, weights)[..., None]
+
+
+@case
+def many_mode_cp(draw):
+    factors, weights = [draw(states, 3) for states in (2, 1, 2, 3, 1, 2, 2)], draw(3)
+    return t2c.CP(factors, weights), naive_cp(factors, weights)[..., None]
+
+
+@case
+def tucker(draw):
+    core, factors = draw(3, 2, 3, 1), [draw(*size) for size in [(2, 3), (3, 2), (4, 3), (2, 1)]]
+    return t2c.Tucker(core, factors), naive_tucker(core, factors, range(4))[..., None]
+
+
+@case
+def partial_tucker(draw):
+    core, factors = draw(2, 2, 3, 2), [draw(4, 3), draw(3, 2)]
+    source = t2c.Tucker(core, factors, modes=[2, 1])
+    return source, naive_tucker(core, factors, [2, 1])[..., None]
+
+
+@case
+def shuffled_chain(draw):
+    a, b, c, d = tables(draw, 3, 2, 2, 3)
+    prefix = mix(draw, 2, mix(draw, 4, Kronecker(d, c)))
+    return by_hand(mix(draw, 2, Kronecker(a, mix(draw, 3, Hadamard(prefix, b)))))
+
+
+@case
+def tree(draw):
+    a, b, c, d = tables(draw, 3, 2, 3, 4)
+    halves = mix(draw, 2, Hadamard(c, a)), mix(draw, 3, Kronecker(d, b))
+    return by_hand(mix(draw, 1, Kronecker(*halves)))
+
+
+@case
+def several_outputs(draw):
+    a, b, c, d = tables(draw, 3, 3, 2, 2)
+    return by_hand(mix(draw, 3, Hadamard(mix(draw, 2, Hadamard(a, b)), c, d)))
+
+
+@case
+def bare_products(draw):
+    a, b = Table(0, draw(2, 2)), Indicator(1, 3)
+    return by_hand(Hadamard(Kronecker(a, b), Kronecker(Table(2, draw(4, 3)), Indicator(3, 2))))
+
+
+@case
+def copied_indicators(draw):
+    inner = Hadamard(Indicator(0, 2), Table(2, draw(4, 2)), Indicator(3, 2))
+    return by_hand(mix(draw, 1, Kronecker(inner, Indicator(1, 3))))
+
+
+@case
+def shared_layers(draw):
+    (a, b, c, d), (e, f, _, _) = tables(draw, 2, 3, 2, 2), tables(draw, 3, 3, 1, 1)
+    left = mix(draw, 2, Kronecker(a, b), Hadamard(f, mix(draw, 3, e, a)))
+    other = mix(draw, 3, left)
+    right = mix(draw, 2, Hadamard(c, d))
+    return by_hand(mix(draw, 1, Hadamard(left, right), Kronecker(right, other)))
+
+
+@case
+def shallow_mixture(draw):
+    return by_hand(mix(draw, 1, *(Hadamard(*tables(draw, k, k, k, k)) for k in (1, 2, 3))))
+
+
+@case
+def tied(draw):
+    table, weight = draw(2, 2), draw(2, 4)
+    layer = Sum(table, Indicator(0, 2))
+    for variable in range(1, 4):
+        layer = Sum(weight, Kronecker(layer, Table(variable, table)))
+    return by_hand(mix(draw, 1, layer), (2, 2, 2, 2))
+
+
+@case
+def tied_train(draw):
+    weight, layer = draw(3, 6), Sum(draw(3, 2), Indicator(0, 2))
+    for variable in range(1, 4):
+        layer = Sum(weight, Kronecker(layer, Indicator(variable, 2)))
+    return by_hand(layer, (2, 2, 2, 2))
+
+
+@case
+def product(draw):
+    (a, a_dense), (b, b_dense) = train(draw), cp(draw)
+    a, b = t2c.to_circuit(a), t2c.to_circuit(b)
+    return t2c.multiply(a, t2c.conjugate(b)), a_dense * b_dense.conj()
+
+
+@case
+def squared_tree(draw):
+    circuit, dense = several_outputs(draw)
+    return t2c.square(circuit), (dense * dense.conj()).sum(-1, keepdim=True)
+
+
+@case
+def marginal(draw):
+    source, dense = train(draw)
+    summed = t2c.integrate(t2c.square(t2c.to_circuit(source)), [0, 2])
+    return summed, (dense * dense.conj()).sum((0, 2), keepdim=True)
+
+
+STRUCTURED = list(BUILDERS)
+
+
+@case
+def unstructured(draw):
+    a, b, c, d = tables(draw, 2, 2, 2, 2)
+    first = Hadamard(mix(draw, 2, Hadamard(a, b)), mix(draw, 2, Hadamard(c, d)))
+    return by_hand(mix(draw, 1, first, Kronecker(mix(draw, 3, Hadamard(a, c, d)), b)))

@@ -1,0 +1,39 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tn2circ.engine import chain, passes
+from tn2circ.engine.kernels import threads
+from tn2circ.engine.steps import Tier
+from tn2circ.scaled import UnitScaled
+from tn2circ.scaled.floats import double
+
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["plan", "per-unit", "kernels"])
+def route(request, monkeypatch):
+    """Send jobs of any size down each route that the engine would choose for some."""
+    if request.param == "kernels":
+        monkeypatch.setattr(chain, "_MIN_WORK", 0)
+        monkeypatch.setattr(threads, "_MIN_WORK", 1)
+    else:
+        monkeypatch.setattr(chain, "_MAX_REAL_RANK", 0)
+    monkeypatch.setattr(passes, "_SMALL_STEP", 0)
+    if request.param == "per-unit":
+        monkeypatch.setattr(passes, "_tiers", lambda _, s, *__: [Tier(UnitScaled, double(s.dtype))])
+    return request.param

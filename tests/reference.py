@@ -1,0 +1,105 @@
+"""The obvious way to compute everything. It shares no code with the engine."""
+
+import functools
+import itertools
+import math
+
+import torch
+from scipy import stats
+
+from tn2circ.layers import Hadamard, Kronecker, Sum
+from tn2circ.leaves import Gaussian, Indicator, Table
+
+DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+
+
+def wide(tensor):
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def all_rows(shape):
+    return torch.tensor(list(itertools.product(*map(range, shape))))
+
+
+def naive_values(layer, x, memo=None):
+    """Return a layer's units at rows x, as (row, unit), with every product written out."""
+    memo = {} if memo is None else memo
+    if layer in memo:
+        return memo[layer]
+    inputs = [naive_values(part, x, memo) for part in layer.inputs]
+    match layer:
+        case Indicator():
+            value = torch.eye(layer.num_units).double()[x[:, layer.variable].long()]
+        case Table():
+            value = wide(layer.values.values)[x[:, layer.variable].long()]
+        case Gaussian():
+            normal = torch.distributions.Normal(*(wide(p.values) for p in layer.parameters))
+            value = normal.log_prob(x[:, layer.variable, None].double()).exp()
+        case Hadamard():
+            value = math.prod(inputs)
+        case Kronecker():
+            value = functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), inputs)
+        case Sum():
+            value = (torch.cat(inputs, 1)[:, None] * wide(layer.weight.values)).sum(2)
+    memo[layer] = value
+    return value
+
+
+def naive_train(cores):
+    tensor = functools.reduce(lambda a, b: torch.tensordot(a, b, 1), map(wide, cores))
+    return tensor[0, ..., 0]
+
+
+def naive_cp(factors, weights):
+    operands = [part for k, f in enumerate(factors, 1) for part in (wide(f), [k, 0])]
+    return torch.einsum(wide(weights), [0], *operands, list(range(1, len(factors) + 1)))
+
+
+def naive_tucker(core, factors, modes):
+    tensor = wide(core)
+    for mode, factor in zip(modes, factors, strict=True):
+        tensor = torch.tensordot(wide(factor), tensor, ([1], [mode])).movedim(0, mode)
+    return tensor
+
+
+def naive_psd(matrix, anchors, lengthscale, x):
+    kernel = (-((x[:, None] - anchors.double()) / lengthscale).square().sum(2) / 2).exp()
+    return ((kernel.to(wide(matrix).dtype) @ wide(matrix)) * kernel).sum(1).real
+
+
+def naive_square_train(cores):
+    """Return the cores of |psi|^2 by explicit Kronecker products."""
+    return [
+        torch.stack([torch.kron(m.contiguous(), m.conj().contiguous()) for m in c.unbind(1)], 1)
+        for c in cores
+    ]
+
+
+def random_cores(shape, ranks, dtype=torch.float64):
+    ranks = [1, *([ranks] * (len(shape) - 1) if isinstance(ranks, int) else ranks), 1]
+    shapes = zip(ranks, shape, ranks[1:], strict=False)
+    return [torch.randn(*sizes, dtype=dtype) / math.sqrt(sizes[0]) for sizes in shapes]
+
+
+def assert_near(actual, expected, dtype=torch.float64):
+    """Compare to the rounding of `dtype`, relative to the largest expected entry."""
+    expected = torch.as_tensor(expected, dtype=None if torch.is_tensor(expected) else torch.float64)
+    assert actual.shape == expected.shape
+    tolerance = 2e-5 if dtype.to_real() == torch.float32 else 1e-11
+    if expected.numel():
+        error = (wide(actual.detach()) - wide(expected)).abs().max()
+        assert error <= tolerance * expected.abs().max()
+
+
+def assert_fits(samples, joint):
+    """Fail unless samples pass a chi-squared test against a table of probabilities."""
+    index = functools.reduce(
+        lambda total, k: total * joint.shape[k] + samples[:, k], range(joint.ndim), 0
+    )
+    counts = torch.bincount(index, minlength=joint.numel()).double()
+    expected = joint.flatten().double() / joint.sum() * len(samples)
+    assert counts[expected == 0].sum() == 0
+    is_rare = expected < 10
+    counts, expected = (torch.cat([t[~is_rare], t[is_rare].sum()[None]]) for t in (counts, expected))
+    statistic = ((counts - expected).square() / expected.clamp(min=10)).sum()
+    assert stats.chi2.sf(statistic.item(), len(counts) - 1) > 1e-4
