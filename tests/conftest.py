@@ -25,7 +25,7 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["plan", "per-unit", "kernels"])
+@pytest.fixture(params=["plan", "per-unit", "short", "kernels"])
 def route(request, monkeypatch):
     """Send jobs of any size down each route that the engine would choose for some."""
     if request.param == "kernels":
@@ -33,6 +33,8 @@ def route(request, monkeypatch):
         monkeypatch.setattr(threads, "_MIN_WORK", 1)
     else:
         monkeypatch.setattr(chain, "_MAX_REAL_RANK", 0)
+    if request.param != "short":
+        monkeypatch.setattr(chain, "_MAX_SHORT_CORE", 0)
     monkeypatch.setattr(passes, "_SMALL_STEP", 0)
     if request.param == "per-unit":
         monkeypatch.setattr(passes, "_tiers", lambda _, s, *__: [Tier(UnitScaled, double(s.dtype))])

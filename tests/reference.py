@@ -100,6 +100,8 @@ def assert_fits(samples, joint):
     expected = joint.flatten().double() / joint.sum() * len(samples)
     assert counts[expected == 0].sum() == 0
     is_rare = expected < 10
-    counts, expected = (torch.cat([t[~is_rare], t[is_rare].sum()[None]]) for t in (counts, expected))
+    counts, expected = (
+        torch.cat([t[~is_rare], t[is_rare].sum()[None]]) for t in (counts, expected)
+    )
     statistic = ((counts - expected).square() / expected.clamp(min=10)).sum()
     assert stats.chi2.sf(statistic.item(), len(counts) - 1) > 1e-4

@@ -15,7 +15,10 @@ dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6
 ONE_OUTPUT = [name for name in BUILDERS if build(name, torch.float64)[1].shape[-1] == 1]
 MODELS = [
     pytest.param(kind, name, dtype, id=f"{kind.__name__}-{name}-{str(dtype)[6:]}")
-    for kind, names, kinds in [(t2c.Squared, STRUCTURED, DTYPES), (t2c.Monotone, ONE_OUTPUT, DTYPES[:2])]
+    for kind, names, kinds in [
+        (t2c.Squared, STRUCTURED, DTYPES),
+        (t2c.Monotone, ONE_OUTPUT, DTYPES[:2]),
+    ]
     for name in names
     for dtype in kinds
 ]

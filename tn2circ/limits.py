@@ -26,11 +26,6 @@ def memory_limit(num_bytes: float) -> Iterator[None]:
         _limit.reset(token)
 
 
-def fits(shape: Iterable[int], itemsize: int) -> bool:
-    """Return whether an array of this shape is within the memory limit."""
-    return _log2_bytes(shape, itemsize) <= math.log2(_limit.get())
-
-
 def check_size(what: str, shape: Iterable[int], itemsize: int, remedy: str = "") -> None:
     """Raise `TooLargeError` unless an array of this shape is within the memory limit."""
     needed, limit = _log2_bytes(shape, itemsize), math.log2(_limit.get())

@@ -173,17 +173,28 @@ JOBS = [
     ),
     job("loss and gradient, rank 32, 256 rows", 5, gradient, rank=32, count=256),
     job("4,096 samples, 100 sites, rank 32, float64", 3, samples, rank=32, count=4096, sites=100),
-    job("log_prob after an update, rank 32, 256 rows", 5, log_prob_after_update, rank=32, count=256),
+    job(
+        "log_prob after an update, rank 32, 256 rows", 5, log_prob_after_update, rank=32, count=256
+    ),
     job("log_prob, 787 sites, rank 37, 8,191 rows", 8, log_prob, rank=37, count=8191, sites=787),
     job("log_prob, ranks 8 to 32, 8,192 rows", 8, log_prob, rank=32, count=8192, ragged=True),
-    job("loss and gradient, 787 sites, rank 27, 250 rows", 5, gradient, rank=27, count=250, sites=787),
+    job(
+        "loss and gradient, 787 sites, rank 27, 250 rows",
+        5,
+        gradient,
+        rank=27,
+        count=250,
+        sites=787,
+    ),
     job("4,001 samples, 101 sites, rank 27, float64", 3, samples, rank=27, count=4001, sites=101),
     job("drifting units, rank 32, 8,192 rows", 2, drifting_log_prob, rank=32, count=8192),
     job("drifting units, rank 32, 256 rows", 2, drifting_log_prob, rank=32, count=256),
     job("log_prob, rank 32, 1 row", 1, log_prob, rank=32, count=1),
     job("log_prob, 32 sites, rank 32, 1 row", 1, log_prob, rank=32, count=1, sites=32),
     job("log_prob, 32 sites, rank 32, 256 rows", 2, log_prob, rank=32, count=256, sites=32),
-    job("loss and gradient, 32 sites, rank 16, 256 rows", 2, gradient, rank=16, count=256, sites=32),
+    job(
+        "loss and gradient, 32 sites, rank 16, 256 rows", 2, gradient, rank=16, count=256, sites=32
+    ),
     job("1,000 samples, 32 sites, rank 32, float64", 2, samples, rank=32, count=1000, sites=32),
     job("tree log_prob, 32 units, 256 rows", None, tree_log_prob, units=32, count=256),
     job("tree loss and gradient, 32 units, 256 rows", None, tree_gradient, units=32, count=256),

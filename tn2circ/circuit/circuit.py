@@ -13,7 +13,7 @@ from tn2circ.circuit.determinism import is_deterministic
 from tn2circ.circuit.rows import Columns
 from tn2circ.circuit.table import LayerInfo, list_layers
 from tn2circ.engine.evaluate import evaluate
-from tn2circ.engine.store import Parameters, Snapshot, Store
+from tn2circ.engine.store import Snapshot, Storage, Store
 from tn2circ.errors import IntractableError, format_variables
 from tn2circ.graph.expressions import Base, Expression
 from tn2circ.graph.lowering import Lowering
@@ -33,7 +33,7 @@ class Circuit(nn.Module):
     """
 
     expression: Expression
-    source: Parameters
+    storage: Storage
 
     def __init__(self, output: Layer, *, log_scale: float = 0.0) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Circuit(nn.Module):
         lowering = Lowering(output)
         self.expression = Base(lowering.graph, lowering.num_states)
         self.store = Store(lowering.groups, as_finite(log_scale, "log_scale"))
-        self.source = Parameters([self.store])
+        self.storage = Storage([self.store])
 
     @staticmethod
     def derive(expression: Expression, operands: Sequence["Circuit"]) -> "Circuit":
@@ -53,8 +53,8 @@ class Circuit(nn.Module):
         circuit = Circuit.__new__(Circuit)
         nn.Module.__init__(circuit)
         circuit.expression, circuit.operands = expression, nn.ModuleList(operands)
-        stores = [store for operand in operands for store in operand.source.stores]
-        circuit.source = operands[0].source if len(operands) == 1 else Parameters(stores)
+        stores = [store for operand in operands for store in operand.storage.stores]
+        circuit.storage = operands[0].storage if len(operands) == 1 else Storage(stores)
         return circuit
 
     def forward(self, x: ArrayLike = None) -> Tensor:
@@ -89,16 +89,16 @@ class Circuit(nn.Module):
     @property
     def log_scale(self) -> float:
         """The logarithm of a constant factor, kept in float64 whatever the dtype."""
-        pairs = zip(self.expression.powers, self.source.stores, strict=True)
+        pairs = zip(self.expression.powers, self.storage.stores, strict=True)
         return math.fsum(power * store.log_scale for power, store in pairs)
 
     @property
     def dtype(self) -> torch.dtype:
-        return common_dtype(flat.dtype for flat in self.source.flats)
+        return common_dtype(flat.dtype for flat in self.storage.flats)
 
     @property
     def device(self) -> torch.device:
-        return self.source.stores[0].weights.device
+        return self.storage.stores[0].weights.device
 
     @property
     def layers(self) -> tuple[LayerInfo, ...]:
@@ -143,7 +143,7 @@ class Circuit(nn.Module):
 
     def snapshot(self) -> Snapshot:
         """Return a frozen copy of the parameters as they are now."""
-        return self.source.snapshot()
+        return self.storage.snapshot()
 
     def check_rows(self, x: ArrayLike) -> tuple[Tensor, torch.Size]:
         """Return valid rows as (row, column) on the circuit's device, and their batch shape."""
@@ -171,6 +171,6 @@ class Circuit(nn.Module):
             check_size(
                 "The circuit's output", [len(rows), self.num_outputs], 24, "Pass fewer rows."
             )
-        (values,) = evaluate([self.expression], self.source, rows)
+        (values,) = evaluate([self.expression], self.storage, rows)
         shape = (*batch, self.num_outputs) if self.num_outputs > 1 else batch
         return values.move(lambda tensor: tensor.expand(len(rows), -1).reshape(shape))

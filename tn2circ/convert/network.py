@@ -95,7 +95,9 @@ def read_discrete(circuit: Circuit, target: str, is_dense: bool = False) -> Netw
             f"A {target} is one function, but this circuit has {circuit.num_outputs} outputs. "
             "Put a Sum with one output on top, or convert `square(circuit)`."
         )
-    return read(circuit, is_dense or not circuit.is_structured)
+    network = read(circuit, is_dense or not circuit.is_structured)
+    _separate_legs(network)
+    return network
 
 
 def read(circuit: Circuit, is_dense: bool = False) -> Network:
@@ -128,7 +130,7 @@ def _label(network: Network, sites: dict[int, int]) -> None:
     for number, region in reversed(list(enumerate(regions))):
         (label, parent), weight = above.pop(number), region.weight
         widths = [regions[k].num_units for k in region.children]
-        if weight is None and not region.is_hadamard:
+        if weight is None and (parent is None or not region.is_hadamard):
             weight = network.identity(region.num_terms)
         inputs = [label]
         if weight is not None:
@@ -142,7 +144,6 @@ def _label(network: Network, sites: dict[int, int]) -> None:
             network.legs[spans[number][0]] = inputs[0]
         for child, own in zip(region.children, itertools.cycle(inputs)):
             above[child] = (own, parent)
-    _separate_legs(network)
 
 
 def _separate_legs(network: Network) -> None:
@@ -150,7 +151,7 @@ def _separate_legs(network: Network) -> None:
     uses = [0] * len(network.sizes)
     for label in itertools.chain([network.output], network.legs, *(a for _, a in network.tensors)):
         uses[label] += 1
-    shared = {leg for leg in network.legs if uses[leg] > 2 or leg == network.output}
+    shared = {leg for leg in network.legs if uses[leg] > 2}
     for site, leg in enumerate(network.legs):
         if leg in shared:
             size = network.sizes[leg]
@@ -172,6 +173,6 @@ def _dense_regions(circuit: Circuit) -> list[Region]:
         place //= count
         x[:, variable] = rows // place % count
     with torch.no_grad():
-        (values,) = evaluate([circuit.expression], circuit.source, x)
+        (values,) = evaluate([circuit.expression], circuit.storage, x)
     leaves = [Region((), True, count, None, variable) for variable, count in counts.items()]
     return [*leaves, Region(tuple(range(len(leaves))), False, total, values)]

@@ -54,19 +54,22 @@ def to_tensor_train(source: Source) -> TensorTrain:
 def _place(network: Network) -> list[int]:
     """Return a site for each tensor, near which its bonds are short."""
     sites: list[int] = []
-    for (tensor, _), children, parent in zip(
+    legs = {leg: site for site, leg in enumerate(network.legs)}
+    for (tensor, labels), children, parent in zip(
         network.tensors, network.children, network.parents, strict=True
     ):
-        pulls = [(first, last, math.log(width)) for first, last, width in children]
+        # A chain's core belongs to its leaf, whatever the ranks.
         singles = [first for first, last, _ in children if first == last]
-        if len(singles) == 1:  # a chain's core belongs to its leaf, whatever the ranks
+        singles = [legs[label] for label in labels if label in legs] or singles
+        if len(singles) == 1:
             sites.append(singles[0])
             continue
+        pulls = [(first, last, math.log(width)) for first, last, width in children]
         if parent is not None:
-            pulls.append((sites[parent], sites[parent], math.log(tensor.shape[1]) + 1e-9))
-        if len(singles) == 2 == len(children) and parent is not None:
-            sites.append(min(singles, key=lambda site: abs(site - sites[parent])))
-            continue
+            if len(singles) == 2 == len(children):
+                sites.append(min(singles, key=lambda site: abs(site - sites[parent])))
+                continue
+            pulls.append((sites[parent], sites[parent], math.log(tensor.shape[1])))
         # The weighted median of the intervals' ends is nearest to them all.
         ends = sorted((end, weight) for *span, weight in pulls for end in span)
         remaining = sum(weight for _, weight in ends) / 2

@@ -7,7 +7,6 @@ from tn2circ.convert.network import Network, read_discrete
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.layers import Kronecker, Sum
 from tn2circ.leaves import Indicator, Table
-from tn2circ.limits import fits
 from tn2circ.networks import Tucker
 from tn2circ.networks.dense import check_dense
 from tn2circ.scaled import Labels, Numbers, share_scale
@@ -32,17 +31,21 @@ def to_tucker(source: Source) -> Tucker:
     """
     network = read_discrete(to_circuit(source), "Tucker decomposition")
     sizes, dtype = network.sizes, network.dtype
-    owners = _factors(network, only_thin=False)
+    legs = set(network.legs)
+    owners = {
+        labels[0]: number
+        for number, (_, labels) in enumerate(network.tensors[1:], 1)  # the first is the root
+        if len(labels) == 2 and labels[0] in legs
+    }
+    # Only a core is left, and it has an axis for each mode.
     is_read_off = (
-        len(network.tensors) == len(owners) + 1
-        and len(network.sizes) == len(owners) + len(network.legs) + 1
+        len(network.tensors) - len(owners) == 1 == len(sizes) - len(owners) - len(network.legs)
     )
+    if not is_read_off:
+        bits = sum(map(math.log2, _ranks(network, owners)))
+        # Tables wider than their states enlarge the core, so they stay only while it is small.
+        owners = (owners if bits <= _SMALL_CORE_BITS else {}) | _thin_factors(network)
     ranks = _ranks(network, owners)
-    if not is_read_off and (
-        sum(map(math.log2, ranks)) > _SMALL_CORE_BITS or not fits(ranks, dtype.itemsize)
-    ):
-        owners = _factors(network, only_thin=True)  # wider tables would only enlarge the core
-        ranks = _ranks(network, owners)
     check_dense("The core of this Tucker decomposition", ranks, dtype)
 
     taken = set(owners.values())
@@ -74,15 +77,13 @@ def to_tucker(source: Source) -> Tucker:
     return Tucker(core.reshape(ranks), plain, modes=list(factors))
 
 
-def _factors(network: Network, only_thin: bool) -> dict[int, int]:
-    """Return the tensor that serves as the factor of each leg that has one."""
+def _thin_factors(network: Network) -> dict[int, int]:
+    """Return the tensor on each leg whose other axes have fewer entries than the leg has states."""
     legs, owners = set(network.legs), {}
     for number, (tensor, labels) in enumerate(network.tensors):
-        if len(own := legs.intersection(labels)) == 1 and network.parents[number] is not None:
-            states = network.sizes[leg := own.pop()]
-            is_table = len(labels) == 2 and labels[0] == leg
-            if (is_table and not only_thin) or math.prod(tensor.shape) < states**2:
-                owners[leg] = number
+        own = legs.intersection(labels)
+        if len(own) == 1 and math.prod(tensor.shape) < network.sizes[leg := own.pop()] ** 2:
+            owners[leg] = number
     return owners
 
 

@@ -1,25 +1,31 @@
 """Circuits that are chains, and when the fused kernels should serve them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
+from tn2circ.engine.short_chain import ShortChain
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.terms import identity
 from tn2circ.graph.nodes import Einsum, Graph, Node, OneHot, Weight
+from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import float_format, log2_range
 
 if TYPE_CHECKING:
     from tn2circ.engine.kernels.packed import PackedChain
 
+T = TypeVar("T")
+
 # Smaller jobs would not repay compiling. Only the job decides, so results never depend on
 # what ran before. A gradient is part of a training loop, which repays it sooner.
 _MIN_SITES, _MIN_SITES_FOR_GRADIENTS, _MIN_WORK = 65, 12, 2**28
 _MAX_REAL_RANK = 512  # beyond it a matrix leaves the cache, and BLAS is faster
+_MAX_SHORT_CORE = 2**14  # entries; with larger cores the plan's overhead no longer shows
 _MAX_INFLATION = 8  # of the parameters, when tables are multiplied into cores
 _MAX_EXPONENT = 2**27  # the kernels' exponents are 32-bit integers
 
@@ -56,13 +62,13 @@ class Chain:
 
     def __init__(self, sites: list[Site], snapshot: Snapshot, sums_states: bool) -> None:
         self._sums_states = sums_states
-        self.shapes = np.array([site.shape for site in sites])
+        self._shapes = np.array([site.shape for site in sites])
         variables = np.array([site.variable for site in sites])
         if sums_states:
-            self.shapes[:, 1], variables[:] = 1, -1
-        sizes = self.shapes.prod(1)
-        self.row_work = int(sizes.sum()) * (1 + 3 * snapshot.dtype.is_complex)
-        self.gram_work = self.row_work * 2 * int(self.shapes[:, 2].max())
+            self._shapes[:, 1], variables[:] = 1, -1
+        sizes = self._shapes.prod(1)
+        self._row_work = int(sizes.sum()) * (1 + 3 * snapshot.dtype.is_complex)
+        self._widest, self._largest_core = int(self._shapes[:, 2].max()), int(sizes.max())
 
         # Cores are read in place if they can be. Tied ones cannot: threads would share a gradient.
         offsets = np.array([_offset(site.weight, snapshot) for site in sites])
@@ -79,38 +85,64 @@ class Chain:
                 numbers[key].append(number)
             order = np.concatenate(list(numbers.values()))
             offsets[order] = sizes[order].cumsum() - sizes[order]
-        self._layout = np.column_stack([offsets, self.shapes, variables])
+        self._layout = np.column_stack([offsets, self._shapes, variables])
 
-    def kernels(self, snapshot: Snapshot, work: float, is_gradient: bool) -> "PackedChain | None":
-        """Return the packed cores, if the kernels should do a job of this size."""
-        min_sites = _MIN_SITES_FOR_GRADIENTS if is_gradient else _MIN_SITES
-        if not suits_kernels(self.shapes, snapshot, work, min_sites):
-            return None
-        return snapshot.memo(self, lambda: self._pack(snapshot))
+    def forward(self, snapshot: Snapshot, x: Tensor | None) -> UnitScaled | None:
+        """Return the outputs at `x`, or without it the squared norm; None if the plan should."""
+        walker: PackedChain | ShortChain | None = None
+        if suits_kernels(self._shapes, snapshot, self._work(x)):
+            walker = self._prepared(pack, snapshot)
+        elif snapshot.device.type == "cpu" and self._largest_core <= _MAX_SHORT_CORE:
+            walker = self._prepared(ShortChain, snapshot)
+        return walker and (walker.squared_norm() if x is None else walker.values(x))
 
-    def gradient_of_cores(self, gradients: Sequence[Tensor]) -> Tensor:
-        """Return the tensor that kernels add to, and that `pull_back` takes afterwards."""
-        if not self._groups:
-            return gradients[0]
-        return gradients[0].new_zeros(int(self.shapes.prod(1).sum()))
-
-    def pull_back(self, snapshot: Snapshot, gradient: Tensor, gradients: Sequence[Tensor]) -> None:
+    def backward(
+        self, snapshot: Snapshot, x: Tensor | None, adjoint: UnitScaled, gradient: Tensor
+    ) -> bool:
+        """Add to the gradient of the flat weights and return True, unless the plan should."""
+        if not suits_kernels(self._shapes, snapshot, self._work(x), _MIN_SITES_FOR_GRADIENTS):
+            return False
+        if (packed := self._prepared(pack, snapshot)) is None:
+            return False
+        of_cores = gradient.new_zeros(int(self._shapes.prod(1).sum())) if self._groups else gradient
+        if x is None:
+            packed.add_squared_norm_gradients(adjoint, of_cores)
+        else:
+            packed.add_value_gradients(x, adjoint, of_cores)
         if self._groups:
             with torch.enable_grad():
                 weights = snapshot.flats[0].clone().requires_grad_()
-                cores = self._cores(snapshot, weights)
-            real = gradient if cores.is_complex() else gradient.real
-            gradients[0].add_(torch.autograd.grad(cores, weights, real)[0])
+                gradient += torch.autograd.grad(self._cores(snapshot, weights), weights, of_cores)[
+                    0
+                ]
+        return True
 
-    def _pack(self, snapshot: Snapshot) -> "PackedChain | None":
-        weights, limits = snapshot.flats[0], float_format(snapshot.dtype)
-        if self._groups or len(self.shapes) * 1.1 * limits.max_exponent > _MAX_EXPONENT:
-            extreme = max(map(abs, log2_range(weights)))
-            if len(self.shapes) * (extreme + limits.precision) > _MAX_EXPONENT:
+    def _work(self, x: Tensor | None) -> int:
+        return self._row_work * (2 * self._widest if x is None else len(x))
+
+    def _prepared(self, prepare: Callable[[Tensor, np.ndarray], T], snapshot: Snapshot) -> T | None:
+        def compute() -> T | None:
+            weights = snapshot.flats[0]
+            if weights.dtype != snapshot.dtype or not self._is_in_range(weights):
                 return None
-            if self._groups and 2 * extreme + 16 > limits.max_exponent:
-                return None  # a weight times a table might leave the float range
-        return pack(self._cores(snapshot, weights).to(snapshot.dtype), self._layout)
+            return prepare(self._cores(snapshot, weights), self._layout)
+
+        return snapshot.memo((self, prepare), compute)
+
+    def _is_in_range(self, weights: Tensor) -> bool:
+        """Return whether cores can be made without loss, and the kernels can count their scale."""
+        limits, num_sites = float_format(weights.dtype), len(self._shapes)
+        is_short = num_sites * (limits.max_exponent + 2 * limits.precision) <= _MAX_EXPONENT
+        if is_short and not self._groups:
+            return True
+        low, high = log2_range(weights)
+        if any(table for _, table, *_ in self._groups):
+            low, high = min(low, 2 * low), max(high, 2 * high)
+        return (
+            limits.min_exponent < low
+            and high + limits.precision < limits.max_exponent
+            and num_sites * (max(-low, high) + limits.precision) <= _MAX_EXPONENT
+        )
 
     def _cores(self, snapshot: Snapshot, weights: Tensor) -> Tensor:
         if not self._groups:

@@ -12,22 +12,20 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.jobs import Job
-from tn2circ.engine.store import Parameters, Snapshot
+from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression, Square
 from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.per_unit import finite
 
 
-def evaluate(
-    expressions: Sequence[Expression], parameters: Parameters, x: Tensor
-) -> list[UnitScaled]:
+def evaluate(expressions: Sequence[Expression], storage: Storage, x: Tensor) -> list[UnitScaled]:
     """Return each expression's outputs as (row, output), without the stores' `log_scale`.
 
     An expression without variables gives one row. `x` is (row, column), and already checked.
     """
     # At full rows a square is its operand's values, squared, so it gets the operand's kernels.
     operands = [e.operand if isinstance(e, Square) else e for e in expressions]
-    outputs = _Evaluate.apply(_Call(operands, parameters), x, *parameters.flats)
+    outputs = _Evaluate.apply(_Call(operands, storage), x, *storage.flats)
     values = map(UnitScaled, outputs[::2], outputs[1::2])
     return [
         (value * value.conj()).sum(1)[:, None] if isinstance(expression, Square) else value
@@ -42,15 +40,15 @@ class _Call:
     jobs: list[Job]
     exponents: list[Tensor]
 
-    def __init__(self, expressions: Sequence[Expression], parameters: Parameters) -> None:
-        self.expressions, self.parameters = expressions, parameters
+    def __init__(self, expressions: Sequence[Expression], storage: Storage) -> None:
+        self.expressions, self.storage = expressions, storage
         self.context = contextvars.copy_context()  # it holds the memory limit
 
 
 class _Evaluate(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, x: Tensor, *flats: Tensor) -> tuple[Tensor, ...]:
-        call.snapshot = call.parameters.snapshot(flats)
+        call.snapshot = call.storage.snapshot(flats)
         call.jobs = [Job(expression, call.snapshot, x.detach()) for expression in call.expressions]
         with torch.autocast(x.device.type, enabled=False):
             values = [job.forward() for job in call.jobs]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,9 +14,6 @@ from tn2circ.graph.expressions import Base, Expression, Integral, Square
 from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import double
 
-if TYPE_CHECKING:
-    from tn2circ.engine.kernels.packed import PackedChain
-
 
 class Job:
     """The outputs of `expression`, for each row of `x`, or once if it has no variables."""
@@ -26,6 +22,7 @@ class Job:
         self._expression, self._snapshot = expression, snapshot
         self._x = x if expression.num_states else x.new_empty(1, 0)
         self._is_mass = isinstance(expression, Integral) and isinstance(expression.operand, Square)
+        self._chain_rows = None if self._is_mass else self._x
         self._is_double = False
 
     def forward(self) -> UnitScaled:
@@ -39,17 +36,9 @@ class Job:
         """Add to `gradients`, which are like the snapshot's flats, and then perhaps like `x`."""
         if not len(self._x):
             return
-        chain, kernels = self._kernels(is_gradient=True)
-        if not (chain and kernels):
-            plan = self._plan()
-            passes.backward(plan, self._snapshot, self._x, adjoint, gradients, self._is_double)
-            return
-        gradient = chain.gradient_of_cores(gradients)
-        if self._is_mass:
-            kernels.add_squared_norm_gradients(adjoint, gradient)
-        else:
-            kernels.add_value_gradients(self._x, adjoint, gradient)
-        chain.pull_back(self._snapshot, gradient, gradients)
+        chain, snapshot = self._chain(), self._snapshot
+        if not (chain and chain.backward(snapshot, self._chain_rows, adjoint, gradients[0])):
+            passes.backward(self._plan(), snapshot, self._x, adjoint, gradients, self._is_double)
 
     def _solve(self) -> tuple[UnitScaled, bool]:
         """Return the outputs, and whether they needed more precision than the model has."""
@@ -69,10 +58,11 @@ class Job:
         if not len(self._x):
             shape, dtype = (0, self._expression.num_outputs), self._snapshot.dtype
             return UnitScaled.of(self._x.new_zeros(shape, dtype=dtype))
-        _, kernels = self._kernels(is_gradient=False)
-        if kernels is None:
+        chain = self._chain()
+        result = chain and chain.forward(self._snapshot, self._chain_rows)
+        if result is None:
             return passes.forward(self._plan(), self._snapshot, self._x, self._is_double)
-        return kernels.squared_norm() if self._is_mass else kernels.values(self._x)
+        return result
 
     def _plan(self) -> Plan:
         expression, snapshot = self._expression, self._snapshot
@@ -80,16 +70,15 @@ class Job:
             snapshot.device, lambda: Plan(expression.build(frozenset()), snapshot)
         )
 
-    def _kernels(self, is_gradient: bool) -> "tuple[Chain | None, PackedChain | None]":
+    def _chain(self) -> Chain | None:
+        """Return the chain whose values, sum or squared norm this job is, if there is one."""
         base, snapshot = self._expression, self._snapshot
         if isinstance(base, Integral) and not base.num_states:
             base = base.operand.operand if self._is_mass else base.operand
         if self._is_double or not isinstance(base, Base):
-            return None, None
+            return None
         if (sites := base.memo("sites", lambda: find_sites(base.graph))) is None:
-            return None, None
+            return None
         sums_states = base is not self._expression and not self._is_mass
         key = (Chain, sums_states, snapshot.dtype)
-        chain = base.memo(key, lambda: Chain(sites, snapshot, sums_states))
-        work = chain.gram_work if self._is_mass else chain.row_work * len(self._x)
-        return chain, chain.kernels(snapshot, work, is_gradient)
+        return base.memo(key, lambda: Chain(sites, snapshot, sums_states))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.plan import Plan
-from tn2circ.engine.steps import Folds, Run, Tier, Value, take
-from tn2circ.engine.store import Snapshot, accumulate
+from tn2circ.engine.steps import Folds, Load, Run, Tier, Value, take
+from tn2circ.engine.store import Snapshot
 from tn2circ.limits import check_size, chunks
 from tn2circ.scaled import RowScaled, UnitScaled
 from tn2circ.scaled.floats import double
@@ -19,6 +19,7 @@ from tn2circ.scaled.floats import double
 # A job with less work per step than this is bound by call overhead. Double precision is
 # then free, and needs far fewer rescalings.
 _SMALL_STEP = 2**16
+_CACHE_BYTES, _STEP_BYTES, _MIN_ROWS = 2**25, 2**18, 64
 
 
 def forward(plan: Plan, snapshot: Snapshot, x: Tensor, is_double: bool = False) -> UnitScaled:
@@ -53,16 +54,22 @@ def _tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool) -> li
     return tiers if is_small else [Tier(RowScaled, snapshot.dtype), *tiers]
 
 
-def _chunks(plan: Plan, tier: Tier, num_rows: int, keeps_all: bool) -> list[slice]:
+def _chunks(plan: Plan, tier: Tier, rows: Tensor, keeps_all: bool) -> list[slice]:
+    num_rows, is_cpu = len(rows), rows.is_cpu
     shared, per_row = plan.num_values[keeps_all]
     itemsize = tier.dtype.itemsize + 8 * (tier.numbers is UnitScaled)
     check_size("Evaluating this circuit", [shared + per_row], itemsize, "Use fewer units.")
-    return chunks(num_rows, 2 * per_row * itemsize)
+    row_bytes = max(1, 2 * per_row * itemsize)
+    if keeps_all:  # each chunk makes a gradient of every weight, so there should be few
+        return chunks(num_rows, row_bytes)
+    # Rows that stay in the cache are faster, as long as each step has enough to do.
+    cached = max(_CACHE_BYTES, _STEP_BYTES * len(plan.row_steps)) // row_bytes
+    return chunks(num_rows, row_bytes, max(_MIN_ROWS, cached) if is_cpu else num_rows)
 
 
 def _forward(plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier]) -> UnitScaled:
     results, doubts = [], []
-    for rows in _chunks(plan, tiers[0], len(x), keeps_all=False):
+    for rows in _chunks(plan, tiers[0], x, keeps_all=False):
         run = Run(snapshot, tiers[0], x[rows])
         values = list(snapshot.memo((plan, run.tier), lambda run=run: _run_shared(plan, run)))  # type: ignore[misc]
         result, doubt = _run(plan, run, values, plan.row_steps, keeps_all=False)[-1].to_units()
@@ -100,7 +107,7 @@ def _backward(
     tiers: list[Tier],
 ) -> None:
     tier, redo = tiers[0], []
-    pending = [rows[part] for part in _chunks(plan, tier, len(rows), keeps_all=True)]
+    pending = [rows[part] for part in _chunks(plan, tier, rows, keeps_all=True)]
     while pending:
         run = Run(snapshot, tier, x[chunk := pending.pop()])
         values = _run(plan, run, [None] * len(plan.steps), range(len(plan.steps)), keeps_all=True)
@@ -114,10 +121,8 @@ def _backward(
             continue
         for op, index, gradient in run.weight_gradients:
             stack = snapshot.stack(op, gradients)
-            if index is None:
-                accumulate(stack, gradient.view(stack.shape))
-            else:
-                stack.index_add_(0, index, gradient.to(stack.dtype))
+            gradient = gradient if stack.is_complex() else gradient.real
+            stack.index_add_(0, index, gradient.to(stack.dtype).view(-1, *stack.shape[1:]))
         if len(gradients) > len(snapshot.flats):
             for variables, gradient in run.x_gradients:
                 index = (chunk[:, None], variables)
@@ -133,6 +138,9 @@ def _run_adjoints(plan: Plan, run: Run, values: list[Value], seed: Value) -> Non
     for k in reversed(range(len(values))):
         step = plan.steps[k]
         if not step.has_gradient or k not in arriving:
+            continue
+        if isinstance(step, Load):
+            step.collect(run, arriving.pop(k))
             continue
         folds, parts = zip(*arriving.pop(k), strict=True)
         adjoint = parts[0] if len(parts) == 1 else parts[0].cat(parts)

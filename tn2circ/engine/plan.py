@@ -125,6 +125,10 @@ class Plan:
 
     def _add_einsum(self, op: Einsum, count: int, sources: list[Source]) -> int:
         needs = [self._needs([source]) for source in sources]
+        inputs = [[self.steps[piece.step] for piece in source.pieces] for source in sources]
+        messages = [own for own in inputs if isinstance(own[0], steps.Contract | steps.Total)]
+        for message in itertools.chain(*messages):
+            message.fan_in = max(message.fan_in, len(messages))
         path = contraction_path(op.inputs, op.output, op.sizes, tuple([n[0] for n in needs]))
         for position, (left, right, pairing) in enumerate(path, 1):
             (has_rows, left_gradient), (right_rows, right_gradient) = needs[left], needs[right]
@@ -217,8 +221,13 @@ def _fold(nodes: Graph) -> list[list[int]]:
     groups = []
     for depth in range(max(depths) + 1):
         for members in levels.pop(depth, {}).values():
-            groups.append(list(members))
-            for column in zip(*(nodes[k].inputs for k in members), strict=True):
+            groups.append(group := list(members))
+            op, inputs, _ = nodes[group[0]]
+            for position, k in enumerate(inputs if not has_rows[group[0]] else ()):
+                # Rather reorder the results than weights that are larger.
+                if isinstance(nodes[k].op, Weight) and nodes[k].op.num_units > op.num_units:
+                    group.sort(key=lambda j, p=position: nodes[nodes[j].inputs[p]].index)  # type: ignore[misc]
+            for column in zip(*(nodes[k].inputs for k in group), strict=True):
                 for k in column:
                     if keys[k] is not None:
                         levels[depths[k]][keys[k]][k] = None

@@ -14,6 +14,8 @@ from tn2circ.scaled import Pairing, RowScaled, UnitScaled
 Value = Any  # a RowScaled or a UnitScaled, whichever the tier uses; (fold, row, unit)
 Folds = slice | Tensor
 
+_SMALL_GRADIENT = 2**15  # entries; below this, copying costs less than calls
+
 
 class Tier(NamedTuple):
     """An arithmetic and a dtype in which to run a plan."""
@@ -29,7 +31,7 @@ class Run:
     snapshot: Snapshot
     tier: Tier
     x: Tensor
-    weight_gradients: list[tuple[Weight, Tensor | None, Tensor]] = field(default_factory=list)
+    weight_gradients: list[tuple[Weight, Tensor, Tensor]] = field(default_factory=list)
     x_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     doubts: list[Tensor] = field(default_factory=list)
 
@@ -77,6 +79,7 @@ class Step:
     has_rows: bool
     has_gradient: bool
     sources: tuple[Source, ...]
+    fan_in: int = field(default=1, kw_only=True)  # messages in the widest product that reads it
 
     @property
     def num_operations(self) -> int:
@@ -104,9 +107,15 @@ class Load(Step):
 
         return run.snapshot.memo((self.op, run.tier), load)
 
-    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
-        run.weight_gradients.append((self.op, None, run.plain(adjoint)))
-        return ()
+    def collect(self, run: Run, adjoints: Sequence[tuple[Folds | None, Value]]) -> None:
+        """Record the gradients that have arrived for some folds. Small ones go together."""
+        every = torch.arange(self.num_folds, device=run.snapshot.device)
+        is_small = adjoints[0][1].shape.numel() < _SMALL_GRADIENT and len(adjoints) > 1
+        for batch in [adjoints] if is_small else [[adjoint] for adjoint in adjoints]:
+            folds, parts = zip(*batch, strict=True)
+            index = torch.cat([take(every, part) for part in folds])
+            gradient = run.plain(parts[0].cat(parts) if is_small else parts[0])
+            run.weight_gradients.append((self.op, index, gradient))
 
 
 @dataclass
@@ -227,10 +236,10 @@ class Contract(Step):
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
         left, right = self.sources
         product = left.read(values).contract(right.read(values), self.pairing)
-        return product.settle() if self.ends_node else product
+        return product.settle(self.fan_in) if self.ends_node else product
 
     def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> list:
-        adjoint = adjoint.settle() if self.ends_node else adjoint
+        adjoint = adjoint.settle(2) if self.ends_node else adjoint
         return [
             adjoint.contract(other.read(values).conj(), pairing, sums_rows) if wanted else None
             for other, pairing, sums_rows, wanted in zip(
@@ -250,7 +259,7 @@ class Total(Step):
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
         terms = [source.read(values) for source in self.sources]
         index = torch.arange(self.num_folds, device=run.snapshot.device).repeat(len(terms))
-        return terms[0].cat(terms).add_at(index, self.num_folds).settle()
+        return terms[0].cat(terms).add_at(index, self.num_folds).settle(self.fan_in)
 
     def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> list:
         return [adjoint] * len(self.sources)

@@ -136,7 +136,7 @@ class Snapshot:
         ]
 
 
-class Parameters:
+class Storage:
     """The stores of a circuit, and their latest snapshot."""
 
     def __init__(self, stores: Sequence[Store]) -> None:
@@ -155,11 +155,6 @@ class Parameters:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_latest": None}
-
-
-def accumulate(target: Tensor, gradient: Tensor) -> None:
-    """Add a gradient that may be in a wider dtype, as when a real circuit meets a complex one."""
-    target += gradient if target.is_complex() else gradient.real
 
 
 def _stack(flat: Tensor, block: Block) -> Tensor:

@@ -58,7 +58,7 @@ class Model(nn.Module):
         """
         circuit = self.circuit
         rows, batch = circuit.check_rows(x)
-        values, total = evaluate([circuit.expression, self._total], circuit.source, rows)
+        values, total = evaluate([circuit.expression, self._total], circuit.storage, rows)
         log_total = _checked(total.log_abs())[0]
         log_probs = (self._log_mass(values) - log_total).expand(len(rows))
         return log_probs.reshape(batch).to(circuit.dtype.to_real())
@@ -96,7 +96,7 @@ class Model(nn.Module):
 
     def _log_total(self) -> Tensor:
         no_rows = torch.empty(1, 0, device=self.circuit.device)
-        return evaluate([self._total], self.circuit.source, no_rows)[0].log_abs()[0, 0]
+        return evaluate([self._total], self.circuit.storage, no_rows)[0].log_abs()[0, 0]
 
 
 def circuit_of(source: Source, kind: type[Model]) -> Circuit:

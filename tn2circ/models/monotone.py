@@ -41,7 +41,7 @@ class Monotone(Model):
                 f"A Monotone model needs one output, but this circuit has {circuit.num_outputs}. "
                 "Put a Sum with one output on top."
             )
-        for store in circuit.source.stores:
+        for store in circuit.storage.stores:
             store.reads_abs = True
         super().__init__(circuit, circuit.expression)
 

@@ -129,6 +129,8 @@ MPS = TensorTrain
 def _arrange(core: Tensor, name: str, layout: str, optional: str) -> Tensor:
     """Return a core as (left, state, right), with any `optional` axes that it lacks."""
     axes = layout
+    if len(optional) == 2 == core.ndim and 1 in core.shape:  # one site, with one of its ends
+        core = core.flatten()
     if optional and core.ndim == 3 - len(optional):
         axes = "".join(axis for axis in layout if axis not in optional)
     check_axes(core, name, *(_AXES[axis] for axis in axes))

@@ -29,11 +29,12 @@ def double(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64
 
 
-def components(tensor: Tensor) -> Tensor:
-    """Return the sizes of all real and imaginary parts, side by side on the last axis."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj()).flatten(-2)
-    return tensor.abs()
+def sizes_of(tensor: Tensor) -> Tensor:
+    """Return |entry|, or for a complex one the larger of its parts, which is much cheaper."""
+    if not tensor.is_complex():
+        return tensor.abs()
+    parts = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return parts[..., 0].abs().maximum(parts[..., 1].abs())
 
 
 def ldexp(mantissa: Tensor, exponent: Tensor) -> Tensor:
@@ -56,8 +57,8 @@ def scale(tensor: Tensor, factor: Tensor) -> Tensor:
 
 
 def log2_range(tensor: Tensor) -> tuple[float, float]:
-    """Return log2 of the smallest and of the largest non-zero part; (0, 0) if there is none."""
-    sizes = components(tensor.reshape(-1))
+    """Return log2 of the smallest and of the largest non-zero size; (0, 0) if there is none."""
+    sizes = sizes_of(tensor).reshape(-1)
     least, top = (bound.item() for bound in sizes.aminmax()) if len(sizes) else (0, 0)
     if top == 0:
         return 0, 0

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tn2circ.scaled.floats import LN2, components, float_format, ldexp, log2_range, scale
+from tn2circ.scaled.floats import LN2, float_format, log2_range, scale, sizes_of
 from tn2circ.scaled.pairing import Pairing
 from tn2circ.scaled.per_unit import UnitScaled, finite
 
@@ -45,7 +45,7 @@ class RowScaled:
         """Return parameters, measured, and rescaled if some fold is far from 1."""
         low, high = log2_range(values)
         plain = cls(values, None, min(low, 0), max(high, 0))
-        if high > 8 or (low < -8 and log2_range(components(values).amax(2))[0] < -8):
+        if high > 8 or (low < -8 and log2_range(sizes_of(values).amax(2))[0] < -8):
             return plain._rescale()
         return plain
 
@@ -104,16 +104,16 @@ class RowScaled:
     def conj(self) -> "RowScaled":
         return RowScaled(self.mantissa.conj(), self.marks, self.low, self.high)
 
-    def settle(self) -> "RowScaled":
-        """Rescale, if another layer might use up the dtype's range."""
+    def settle(self, fan_in: int) -> "RowScaled":
+        """Rescale, if a product of `fan_in` such values and a weight might use up the range."""
         budget = 0.4 * float_format(self.mantissa.dtype).max_exponent
-        return self._rescale() if self.high - self.low > budget else self
+        return self._rescale() if fan_in * (self.high - self.low) > budget else self
 
     def contract(self, other: "RowScaled", pairing: Pairing, sum_rows: bool = False) -> "RowScaled":
         """Return the pairwise product that `pairing` describes."""
         a, b = self, other
-        # One more bit covers the two terms in each part of a complex product.
-        growth = math.log2(pairing.num_terms * (a.shape[1] if sum_rows else 1)) + 1
+        growth = math.log2(pairing.num_terms * (a.shape[1] if sum_rows else 1))
+        growth += a.mantissa.is_complex()  # each part of a complex product has two terms
         if a.high + b.high + growth > float_format(a.mantissa.dtype).max_exponent - 8:
             a, b = a._rescale(), b._rescale()
         marks = b.marks if a.marks is None else a.marks if b.marks is None else a.marks + b.marks
@@ -155,15 +155,18 @@ class RowScaled:
     def to_units(self) -> tuple[UnitScaled, Tensor]:
         """Return the numbers, and which rows are doubtful."""
         exponent, floor, noise = self._all_marks().split(1, 2)
-        noise = self._noise(floor, noise, components(self.mantissa).amin(2, keepdim=True))
+        noise = self._noise(floor, noise, sizes_of(self.mantissa).amin(2, keepdim=True))
         return UnitScaled.of(self.mantissa, exponent), noise.any(0)[:, 0]
 
     def to_gradient(self) -> tuple[Tensor, Tensor]:
         """Return plain numbers, and whether any has an error that a gradient could show."""
         exponent, floor, noise = self._all_marks().split(1, 2)
-        log2_error = self._noise(floor, noise).log2() + exponent + self.high
-        is_doubtful = (log2_error > 2 * float_format(self.mantissa.dtype).precision).any()
-        return self.mantissa if self.marks is None else ldexp(self.mantissa, exponent), is_doubtful
+        limits = float_format(self.mantissa.dtype)
+        # In units of the smallest normal number, which the factor itself may lose.
+        error = (self._noise(floor, noise).log2() + exponent).clamp_(min=0) + self.high
+        is_doubtful = (error > -0.6 * limits.min_exponent) | (exponent > limits.max_exponent)
+        factor = exponent.exp2().to(self.mantissa.dtype.to_real())
+        return scale(self.mantissa, factor), is_doubtful.any()
 
     def _all_marks(self) -> Tensor:
         shape = (*self.shape[:2], 3)
@@ -182,7 +185,7 @@ class RowScaled:
 
     def _rescale(self) -> "RowScaled":
         exponent, floor, noise = self._all_marks().split(1, 2)
-        sizes = components(self.mantissa)
+        sizes = sizes_of(self.mantissa)
         top, least = sizes.amax(2, keepdim=True), sizes.amin(2, keepdim=True)
         noise = self._noise(floor, noise, least)
         if not (sizes.is_cpu and least.all()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.limits import chunks
-from tn2circ.scaled.floats import LN2, double, float_format, ldexp, scale
+from tn2circ.scaled.floats import LN2, double, float_format, ldexp, scale, sizes_of
 from tn2circ.scaled.pairing import Pairing
 
 _SAFE = -900  # a double above 2**_SAFE has lost nothing that counts to underflow
@@ -28,9 +28,7 @@ class UnitScaled:
     def of(cls, values: Tensor, exponent: Tensor | float = 0.0) -> "UnitScaled":
         """Return `values * 2**exponent`, for whole exponents."""
         values = values.to(double(values.dtype))
-        fixed = values.detach()
-        size = fixed.real.abs().maximum(fixed.imag.abs()) if fixed.is_complex() else fixed.abs()
-        shift = size.log2().ceil()
+        shift = sizes_of(values.detach()).log2().ceil()
         return cls(ldexp(values, -shift), shift + exponent)
 
     @classmethod
@@ -77,7 +75,7 @@ class UnitScaled:
     def conj(self) -> "UnitScaled":
         return UnitScaled(self.mantissa.conj(), self.exponent)
 
-    def settle(self) -> "UnitScaled":
+    def settle(self, fan_in: int) -> "UnitScaled":
         return self
 
     def __mul__(self, other: "UnitScaled") -> "UnitScaled":

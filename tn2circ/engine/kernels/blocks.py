@@ -16,6 +16,7 @@ from tn2circ.engine.kernels.vectors import (
     filled,
     float_bits,
     helper,
+    inlined,
     integer_total,
     kernel,
     lanes,
@@ -93,7 +94,7 @@ def multiply_rows(out: Pointer, rows: Any, step: int, b: Pointer, depth: int, pi
     tile(out, rows, step, b, depth, pitch)
 
 
-@helper
+@inlined
 def chosen_rows(base: Pointer, stride: int, chosen: Pointer, first: int, stop: int) -> Any:
     """Return a tile of the rows `chosen[first:stop]`, the last repeated to fill it."""
     return (
@@ -119,7 +120,7 @@ def matmul(
         multiply_rows(at(out, i * pitch), rows, step, b, depth, pitch)
 
 
-@helper
+@inlined
 def rescale(out: Pointer, values: Pointer, size: int) -> tuple[int, int]:
     """Copy values, divided by a power of two so that the largest is near 1.
 
@@ -140,7 +141,7 @@ def rescale(out: Pointer, values: Pointer, size: int) -> tuple[int, int]:
     return shift, exponent - shift - (fraction_bits if exponent == -bias else 0) if smallest else 0
 
 
-@helper
+@inlined
 def is_sound(values: Pointer, size: int, num_used: int, floor: int) -> bool:
     """Return whether underflow has not harmed a product whose terms were 2**floor or more."""
     fraction_bits, bias = float_bits(values)
@@ -154,7 +155,7 @@ def is_sound(values: Pointer, size: int, num_used: int, floor: int) -> bool:
     return integer_total(count) == num_used
 
 
-@helper
+@inlined
 def split(values: Any, exponent: Any) -> tuple[Any, Any]:
     """Return the vector `values * 2**exponent` as mantissas near 1 and their exponents."""
     own = exponents(values)
@@ -164,7 +165,7 @@ def split(values: Any, exponent: Any) -> tuple[Any, Any]:
     )
 
 
-@helper
+@inlined
 def ldexp(values: Any, exponent: Any) -> Any:
     """Return the vector `values * 2**exponent`, also where the power alone is out of range."""
     half = shift_right(exponent, 1)

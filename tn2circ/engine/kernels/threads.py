@@ -1,17 +1,24 @@
-"""A pool for kernels, as large as torch's own."""
+"""Kernels run on torch's own threads, through `torch_parallel_for` of its stable C interface.
 
+After each operation those threads spin for milliseconds, so a separate pool
+would have to fight them for the cores.
+"""
+
+import ctypes
 import functools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+
+from tn2circ.engine.processes import is_forked
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MIN_WORK = 2**23  # multiply-adds that repay waking a thread
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
 def num_workers(work: float) -> int:
@@ -20,21 +27,34 @@ def num_workers(work: float) -> int:
 
 
 def run(task: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
-    """Return `task` of each item, on this thread and up to `workers - 1` others."""
-    workers = max(1, min(workers, len(items)))
+    """Return `task` of each item, on up to `workers` threads."""
+    workers = min(workers, len(items))
+    if workers < 2 or is_forked():
+        return list(map(task, items))
+    results: dict[int, R] = {}
+    errors: list[BaseException] = []
+    queue = enumerate(items)
 
-    def share(worker: int) -> list[R]:
-        return [task(item) for item in items[worker::workers]]
+    def work(*_: object) -> None:
+        try:
+            for number, item in queue:
+                if not errors:
+                    results[number] = task(item)
+        except BaseException as error:  # C would swallow it, Ctrl-C included
+            errors.append(error)
 
-    futures = [_pool(torch.get_num_threads()).submit(share, k) for k in range(1, workers)]
-    shares = [share(0), *(future.result() for future in futures)]
-    return [shares[k % workers][k // workers] for k in range(len(items))]
+    _parallel_for()(0, workers, 1, _Callback(work), None)
+    if errors:
+        raise errors[0]
+    return [results[number] for number in range(len(items))]
 
 
-@functools.lru_cache(maxsize=1)
-def _pool(num_threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(1, num_threads - 1), thread_name_prefix="tn2circ")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
+@functools.cache
+def _parallel_for() -> Any:
+    folder = Path(torch.__file__).parent / "lib"
+    names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
+    # A build that keeps its libraries elsewhere still links them into this extension.
+    path = next((folder / name for name in names if (folder / name).exists()), torch._C.__file__)
+    function = ctypes.CDLL(str(path)).torch_parallel_for
+    function.argtypes = (*[ctypes.c_int64] * 3, _Callback, ctypes.c_void_p)
+    return function

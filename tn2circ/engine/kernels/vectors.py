@@ -29,9 +29,15 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, **options)
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., Any], forceinline: bool = False) -> Any:
     """Compile a function that only kernels call."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    no_wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, error_model="numpy", forceinline=forceinline, **no_wrappers)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a helper that is called for every row."""
+    return helper(function, forceinline=True)
 
 
 class Vector(types.Type):

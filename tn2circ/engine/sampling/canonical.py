@@ -41,6 +41,12 @@ class Fork:
     tensors: tuple[Tensor, ...]
     num_variables: int
 
+    @property
+    def bonds(self) -> tuple[int, int]:
+        """How many functions the side and the rest offer."""
+        first, *others = self.tensors
+        return (len(first), len(others[0])) if others else (first.shape[1], first.shape[2])
+
     def open(self, vectors: Tensor) -> Tensor:
         """Return each row's coefficients (row, side, rest), given those of the output."""
         if len(self.tensors) == 1:

@@ -1,7 +1,6 @@
 """Samples of a squared circuit, in O(K^3) a node, or O(d r^2) a site of a chain."""
 
 import functools
-import math
 
 import numpy as np
 import torch
@@ -21,8 +20,7 @@ class SquaredSampler:
         regions = find_regions(expression.graph, expression.structure.scopes, snapshot)
         self._root = canonical_form(regions, snapshot)
         self._path = _path(self._root)
-        self._widest = max(region.num_units for region in regions)
-        self._widest = max(self._widest, *(min(r.num_terms, self._widest**2) for r in regions))
+        self._values_per_row = _values_per_row(self._root, wants_values=False)
         self._shapes = None
         if all(isinstance(fork.side, States) and len(fork.tensors) == 1 for fork in self._path):
             self._shapes = np.array([fork.tensors[0].shape for fork in self._path])
@@ -35,10 +33,7 @@ class SquaredSampler:
                 seed = int(uniform(1, samples.device, generator).item() * 2**53)
                 self._kernels.draw(samples, seed)
                 return
-        # A row holds a matrix at each level of recursion, and a vector for each fork.
-        levels = math.log2(self._root.num_variables) + 4
-        num_values = levels * self._widest**2 + self._root.num_variables * self._widest
-        for rows in chunks(len(samples), int(num_values) * snapshot.dtype.itemsize):
+        for rows in chunks(len(samples), self._values_per_row * snapshot.dtype.itemsize):
             start = samples.new_ones((len(samples[rows]), 1), dtype=snapshot.dtype)
             _descend(self._root, start, samples[rows], generator, wants_values=False)
 
@@ -59,6 +54,18 @@ def _path(fork: Fork | None) -> list[Fork]:
     return path
 
 
+def _values_per_row(top: Fork, wants_values: bool) -> int:
+    """Return a bound on the numbers that `_descend` holds at once for a row."""
+    trail = highest = 0
+    for fork in _path(top):
+        side, rest = fork.bonds
+        is_state = isinstance(fork.side, States)
+        below = _values_per_row(fork.side, True) if isinstance(fork.side, Fork) else 0
+        highest = max(highest, 4 * side * rest + below)
+        trail += wants_values * (2 if is_state else side)
+    return trail + highest
+
+
 def _descend(
     top: Fork,
     vectors: Tensor,
@@ -71,19 +78,23 @@ def _descend(
     With `wants_values`, return the values of the fork's functions there, up to a factor a row.
     """
     rows, trail = torch.arange(len(vectors), device=vectors.device), []
+    vectors = _normalise(vectors)
     for fork in _path(top):
-        coefficients = fork.open(_normalise(vectors))  # (row, side, rest)
+        coefficients = fork.open(vectors)  # (row, side, rest)
         if isinstance(fork.side, States):
-            side = categorical(_squared_norm(coefficients), generator)
-            vectors = coefficients[rows, side]
+            norms = _norm(coefficients)
+            side = categorical(norms.square(), generator)
+            picks = side.add(rows, alpha=norms.shape[1])
+            vectors = coefficients.flatten(0, 1).index_select(0, picks)
+            vectors /= norms.view(-1, 1).index_select(0, picks)
             if fork.side.variable is not None:
                 samples[:, fork.side.variable] = side
         else:
             # The side is in a mixture of pure states, one for each function of the rest. Draw
             # one, sample it, and forget which: the rest then follows from the side's values.
-            bond = categorical(_squared_norm(coefficients.mT), generator)
+            bond = categorical((coefficients * coefficients.conj()).real.sum(1), generator)
             side = _descend(fork.side, coefficients[rows, :, bond], samples, generator, True)
-            vectors = (side[:, None] @ coefficients)[:, 0]
+            vectors = _normalise((side[:, None] @ coefficients)[:, 0])
         if wants_values:
             trail.append((fork, side))
     values = vectors.new_ones(len(vectors), 1)
@@ -92,9 +103,10 @@ def _descend(
     return values
 
 
-def _squared_norm(vectors: Tensor) -> Tensor:
-    return (vectors * vectors.conj()).real.sum(-1)
+def _norm(vectors: Tensor) -> Tensor:
+    parts = torch.view_as_real(vectors).flatten(-2) if vectors.is_complex() else vectors
+    return torch.linalg.vector_norm(parts, dim=-1)
 
 
 def _normalise(vectors: Tensor) -> Tensor:
-    return vectors * _squared_norm(vectors).rsqrt()[:, None]
+    return vectors / _norm(vectors)[:, None]

@@ -1,0 +1,63 @@
+"""Plans are folded, factored and bounded in memory."""
+
+import pytest
+import torch
+
+import tn2circ as t2c
+from tests.reference import assert_near, naive_train, random_cores
+from tn2circ.engine.plan import Plan
+
+
+def plan_of(circuit):
+    return Plan(circuit.expression.build(frozenset()), circuit.snapshot())
+
+
+def test_a_balanced_tree_takes_steps_by_depth_not_by_node():
+    circuit = t2c.random_circuit(t2c.trees.balanced(1024), units=3, num_states=2)
+    assert len(plan_of(circuit).steps) < 30
+    assert len(plan_of(t2c.integrate(t2c.square(circuit))).steps) < 40
+
+
+def test_squaring_a_layer_costs_the_cube_of_its_width():
+    small, large = (
+        plan_of(t2c.integrate(t2c.square(c))).num_operations[0]
+        for c in (t2c.random_circuit(t2c.trees.quad(4, 4), units=k, num_states=2) for k in (32, 64))
+    )
+    assert large <= 8 * small
+
+
+def test_an_observed_square_costs_what_its_circuit_does():
+    circuit = t2c.random_circuit(t2c.trees.quad(4, 4), units=16, num_states=2)
+    assert plan_of(t2c.square(circuit)).num_operations[1] <= plan_of(circuit).num_operations[1] + 1
+
+
+@pytest.mark.parametrize("route", ["plan", "kernels"], indirect=True)
+def test_a_squared_core_is_never_written_out(route):
+    cores = random_cores([2] * 16, 128)
+    mass = naive_train(cores).square()
+    model, x = t2c.Squared(t2c.TensorTrain(cores)), torch.zeros(4, 16)
+    x[:, [3, 11]] = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
+    others = sorted(set(range(16)) - {3, 11})
+    with t2c.memory_limit(32 * 2**20):  # one explicit squared core takes 4 GiB
+        assert_near(model.log_partition().exp(), mass.sum())
+        assert_near(t2c.integrate(model.mass, others)(x), mass.sum(others).flatten())
+
+
+def test_a_batch_is_split_to_fit_the_limit(route):
+    model = t2c.Squared(t2c.random_circuit(t2c.trees.chain(6), units=4, num_states=3).double())
+    x, (weights,) = model.sample(300), model.parameters()
+    results = []
+    for limit in (2**30, 2**14):
+        with t2c.memory_limit(limit):
+            log_probs = model.log_prob(x)
+        results.append(torch.cat([log_probs, *torch.autograd.grad(log_probs.sum(), weights)]))
+    assert_near(results[1], results[0].detach())
+
+
+def test_work_that_cannot_fit_is_refused_before_it_starts():
+    circuit = t2c.random_circuit(t2c.trees.balanced(4), units=300, num_states=2)
+    fourth_power = t2c.square(t2c.square(circuit))
+    with pytest.raises(
+        t2c.TooLargeError, match=r"GiB, but the memory limit is 4 GiB.*memory_limit"
+    ):
+        t2c.integrate(fourth_power)()
