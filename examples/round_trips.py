@@ -19,12 +19,8 @@ for network, way_back in [
     circuit = t2c.to_circuit(network)
     train = t2c.to_tensor_train(circuit)
     print(network, circuit, sep="\n  ")
-    print(
-        f"  error on the way back: {(way_back(circuit).dense() - network.dense()).abs().max():.0e}"
-    )
-    print(
-        f"  error as a train of ranks {train.ranks}: {(train.dense() - network.dense()).abs().max():.0e}"
-    )
+    for name, result in [("on the way back", way_back(circuit)), ("as a train", train)]:
+        print(f"  error {name}: {(result.dense() - network.dense()).abs().max():.0e}")
 
 root = normal((rank, 8))
 psd = t2c.PSDModel(root.T @ root, anchors=normal((8, 2)), lengthscale=[0.5, 2.0])

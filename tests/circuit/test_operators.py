@@ -58,7 +58,7 @@ def test_scopes_may_overlap_or_be_disjoint():
 def test_incompatible_splits_are_named():
     with pytest.raises(t2c.IntractableError, match=r"\{0, 1\} and \{2\}.*\{0\} and \{1, 2\}"):
         t2c.multiply(on(((0, 1), 2)), on((0, (1, 2))))
-    with pytest.raises(ValueError, match="Variable 0 has 2 states .* 3 states"):
+    with pytest.raises(ValueError, match=r"Variable 0 has 2 states .* 3 states"):
         t2c.multiply(on((0, 1)), on((0, 1), 3))
 
 
@@ -66,7 +66,7 @@ def test_a_missing_property_is_named():
     a, b = Table(0, [[1], [2]]), Table(1, [[1], [2]])
     unstructured = build("unstructured", torch.float64)[0]
     for operator in (t2c.square, t2c.Squared):
-        with pytest.raises(t2c.IntractableError, match="Cannot square .* not structured"):
+        with pytest.raises(t2c.IntractableError, match=r"Cannot square .* not structured"):
             operator(unstructured)
     for layer, fault in [(Sum([[1, 1]], a, b), "not smooth"), (Hadamard(a, a), "not decomposable")]:
         for operator in (t2c.square, t2c.integrate, t2c.Monotone, lambda c: t2c.multiply(c, c)):

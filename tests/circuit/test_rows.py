@@ -15,6 +15,7 @@ def read_only(array):
     return array
 
 
+KINDS = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "u8", "f2", "f4", "f8", ">i4"]
 FORMS = {
     "lists": ROWS.tolist(),
     "read-only": read_only(ROWS),
@@ -22,7 +23,7 @@ FORMS = {
     "column-major": torch.tensor(ROWS.T.copy()).T,
     "bfloat16": torch.tensor(ROWS).bfloat16(),
     "with gradient": torch.tensor(ROWS).float().requires_grad_(),
-    **{kind: ROWS.astype(kind) for kind in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "u8", "f2", "f4", "f8", ">i4"]},
+    **{kind: ROWS.astype(kind) for kind in KINDS},
 }
 
 

@@ -1,5 +1,6 @@
 """Random trees, layers, shapes and integrated variables, against dense enumeration."""
 
+import itertools
 import math
 
 import torch
@@ -19,7 +20,7 @@ def trees(draw, variables):
         return variables[0]
     cuts = draw(st.sets(st.integers(1, len(variables) - 1), min_size=1, max_size=3))
     ends = [0, *sorted(cuts), len(variables)]
-    return tuple(draw(trees(variables[a:b])) for a, b in zip(ends, ends[1:], strict=False))
+    return tuple(draw(trees(variables[a:b])) for a, b in itertools.pairwise(ends))
 
 
 def coarsen(draw, tree):

@@ -1,6 +1,7 @@
 """A circuit's graph, described layer by layer for people to read."""
 
 import collections
+import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from tn2circ.graph.nodes import (
     Einsum,
     OneHot,
     Ones,
+    Operand,
     Weight,
     joint_labels,
     operands_of,
@@ -45,61 +47,80 @@ class LayerInfo:
 
 def list_layers(expression: Expression, snapshot: Snapshot | None) -> list[LayerInfo]:
     """Return the layers, inputs first; without a snapshot, they list no parameters."""
-    graph, scopes = expression.graph, expression.structure.scopes
-    consumers = collections.defaultdict(list)
-    for node in graph:
-        for k in node.inputs:
-            consumers[k].append(node.op)
-    layers: list[LayerInfo] = []
-    positions: dict[int, int] = {}
-    blocks: dict[int, tuple[tuple[int, ...], list[Tensor]]] = {}
+    return _Lister(expression, snapshot).layers
 
-    def add(kind: str, inputs: tuple[int, ...], units: int, arrays: list[Tensor]) -> int:
-        layers.append(LayerInfo(kind, inputs, units, tuple(arrays), (scopes, scopes[number])))
-        return len(layers) - 1
 
-    def position(k: int) -> int:
-        if k not in positions:  # indicators and ones are listed only where no table hides them
-            kind = "Indicator" if isinstance(graph[k].op, OneHot) else "Constant"
-            layers.append(LayerInfo(kind, (), graph[k].op.num_units, (), (scopes, scopes[k])))
-            positions[k] = len(layers) - 1
-        return positions[k]
+class _Lister:
+    """Takes fused nodes apart into products and sums, and joins the blocks of a wide sum."""
 
-    for number, node in enumerate(graph):
-        op, weights = node.op, [graph[k] for k in node.inputs if type(graph[k].op) is Weight]
-        arrays = [snapshot.stack(w.op)[w.index].clone() for w in weights] if snapshot else []
+    def __init__(self, expression: Expression, snapshot: Snapshot | None) -> None:
+        self.layers: list[LayerInfo] = []
+        self._graph, self._scopes = expression.graph, expression.structure.scopes
+        self._snapshot, self._positions = snapshot, dict[int, int]()
+        uses = collections.Counter(k for node in self._graph for k in node.inputs)
+        sums = [node for node in self._graph if isinstance(node.op, Add)]
+        self._blocks = {
+            k
+            for node in sums
+            for k in node.inputs
+            if uses[k] == 1 and type(self._graph[k].op) is Einsum
+        }
+        for number, node in enumerate(self._graph):
+            if isinstance(node.op, Density | Einsum | Add) and number not in self._blocks:
+                self._position(number)
+        self._position(len(self._graph) - 1)
+
+    def _position(self, number: int) -> int:
+        if number not in self._positions:
+            self._positions[number] = self._list(number)
+        return self._positions[number]
+
+    def _list(self, number: int) -> int:
+        op, inputs, _ = self._graph[number]
+        arrays = self._arrays(number)
+        if isinstance(op, Add):
+            terms = [self._product(k) if k in self._blocks else self._position(k) for k in inputs]
+            arrays = [array.T for k in inputs if k in self._blocks for array in self._arrays(k)]
+            return self._add("Sum", number, terms, arrays)
         if isinstance(op, Density):
             kind = "Constant" if op.is_integrated else op.family.__name__
-            positions[number] = add(kind, (), op.num_units, [array[0] for array in arrays])
-        elif isinstance(op, Add):
-            parts = [blocks.pop(k) if k in blocks else ((position(k),), []) for k in node.inputs]
-            inputs, arrays = zip(*parts, strict=True)  # type: ignore[assignment]
-            positions[number] = add("Sum", sum(inputs, ()), op.num_units, sum(arrays, []))  # type: ignore[arg-type]
-        elif isinstance(op, Einsum):
-            factors = [o for o in operands_of(node) if type(graph[o.node].op) is not Weight]
-            first = graph[factors[0].node].op
-            if (
-                len(factors) == 1
-                and weights
-                and isinstance(first, OneHot | Ones)
-                and not any(isinstance(consumer, Add) for consumer in consumers[number])
-            ):
-                kind = "Table" if isinstance(first, OneHot) else "Constant"
-                positions[number] = add(kind, (), op.num_units, arrays)
-                continue
-            inputs = tuple(position(factor.node) for factor in factors)
-            if len(factors) > 1 or not weights:
-                labels, width = joint_labels(factors), 1
-                for label in labels:
-                    width *= op.sizes[label]
-                is_hadamard = all(factor.labels == labels for factor in factors)
-                inputs = (add("Hadamard" if is_hadamard else "Kronecker", inputs, width, []),)
-            arrays = [array.T for array in arrays]
-            if not weights and layers[inputs[0]].num_units == op.num_units:
-                positions[number] = inputs[0]
-            elif [type(consumer) for consumer in consumers[number]] == [Add]:
-                blocks[number] = inputs, arrays
-            else:
-                positions[number] = add("Sum", inputs, op.num_units, arrays)
-    position(len(graph) - 1)
-    return layers
+            return self._add(kind, number, [], [array[0] for array in arrays])
+        if not isinstance(op, Einsum):
+            return self._add("Indicator" if isinstance(op, OneHot) else "Constant", number, [], [])
+        first, *others = factors = self._factors(number)
+        is_weighted = len(factors) < len(inputs) or op.num_units != self._width(number)
+        if is_weighted and not others and isinstance(self._graph[first.node].op, OneHot | Ones):
+            return self._add("Table" if self._scopes[number] else "Constant", number, [], arrays)
+        product = self._product(number)
+        return (
+            self._add("Sum", number, [product], [a.T for a in arrays]) if is_weighted else product
+        )
+
+    def _product(self, number: int) -> int:
+        factors = self._factors(number)
+        inputs = [self._position(factor.node) for factor in factors]
+        if len(inputs) == 1:
+            return inputs[0]
+        kind = "Hadamard" if len({factor.labels for factor in factors}) == 1 else "Kronecker"
+        return self._add(kind, number, inputs, [], self._width(number))
+
+    def _factors(self, number: int) -> list[Operand]:
+        operands = operands_of(self._graph[number])
+        return [operand for operand in operands if type(self._graph[operand.node].op) is not Weight]
+
+    def _width(self, number: int) -> int:
+        sizes = self._graph[number].op.sizes
+        return math.prod(sizes[label] for label in joint_labels(self._factors(number)))
+
+    def _arrays(self, number: int) -> list[Tensor]:
+        if self._snapshot is None:
+            return []
+        inputs = [self._graph[k] for k in self._graph[number].inputs]
+        return [self._snapshot.stack(op)[k].clone() for op, _, k in inputs if type(op) is Weight]
+
+    def _add(
+        self, kind: str, number: int, inputs: list[int], arrays: list[Tensor], units: int = 0
+    ) -> int:
+        units, scope = units or self._graph[number].op.num_units, self._scopes[number]
+        self.layers.append(LayerInfo(kind, (*inputs,), units, (*arrays,), (self._scopes, scope)))
+        return len(self.layers) - 1

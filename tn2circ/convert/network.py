@@ -117,7 +117,7 @@ def _label(network: Network, sites: dict[int, int]) -> None:
     regions = network.regions
     spans: list[tuple[int, int]] = []
     for region in regions:
-        below = [spans[k] for k in region.children] or [(sites[region.variable],) * 2]  # type: ignore[index, list-item]
+        below = [spans[k] for k in region.children] or [(sites[region.variable],) * 2]  # type: ignore[index]
         spans.append((min(first for first, _ in below), max(last for _, last in below)))
 
     def new_label(size: int) -> int:
@@ -137,8 +137,8 @@ def _label(network: Network, sites: dict[int, int]) -> None:
             inputs = list(map(new_label, [region.num_terms] if region.is_hadamard else widths))
             network.tensors.append((weight, (*inputs, label)))
             network.parents.append(parent)
-            below = [(*spans[k], width) for k, width in zip(region.children, widths, strict=True)]
-            network.children.append(below or [(*spans[number], region.num_terms)])
+            under = [(*spans[k], width) for k, width in zip(region.children, widths, strict=True)]
+            network.children.append(under or [(*spans[number], region.num_terms)])
             parent = len(network.tensors) - 1
         if not region.children:
             network.legs[spans[number][0]] = inputs[0]

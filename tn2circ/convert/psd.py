@@ -1,4 +1,4 @@
-"""A PSD model with A = W^H W is a sum of squares, with the amplitudes `Sum(W, Hadamard(Gaussians))`."""
+"""A PSD model with A = W^H W is the sum of the squares of `Sum(W, Hadamard(Gaussians))`."""
 
 import math
 

@@ -94,7 +94,9 @@ class Chain:
             walker = self._prepared(pack, snapshot)
         elif snapshot.device.type == "cpu" and self._largest_core <= _MAX_SHORT_CORE:
             walker = self._prepared(ShortChain, snapshot)
-        return walker and (walker.squared_norm() if x is None else walker.values(x))
+        if walker is None:
+            return None
+        return walker.squared_norm() if x is None else walker.values(x)
 
     def backward(
         self, snapshot: Snapshot, x: Tensor | None, adjoint: UnitScaled, gradient: Tensor

@@ -59,7 +59,7 @@ class Job:
             shape, dtype = (0, self._expression.num_outputs), self._snapshot.dtype
             return UnitScaled.of(self._x.new_zeros(shape, dtype=dtype))
         chain = self._chain()
-        result = chain and chain.forward(self._snapshot, self._chain_rows)
+        result = chain.forward(self._snapshot, self._chain_rows) if chain else None
         if result is None:
             return passes.forward(self._plan(), self._snapshot, self._x, self._is_double)
         return result

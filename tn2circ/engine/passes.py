@@ -4,6 +4,7 @@ Rows start in the fastest arithmetic. Those that it cannot vouch for are redone
 in double precision, and then with an exponent per unit.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -71,7 +72,7 @@ def _forward(plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier]) -> Un
     results, doubts = [], []
     for rows in _chunks(plan, tiers[0], x, keeps_all=False):
         run = Run(snapshot, tiers[0], x[rows])
-        values = list(snapshot.memo((plan, run.tier), lambda run=run: _run_shared(plan, run)))  # type: ignore[misc]
+        values = list(snapshot.memo((plan, run.tier), functools.partial(_run_shared, plan, run)))
         result, doubt = _run(plan, run, values, plan.row_steps, keeps_all=False)[-1].to_units()
         results.append(result[0])
         doubts.append(doubt)
@@ -125,8 +126,8 @@ def _backward(
             stack.index_add_(0, index, gradient.to(stack.dtype).view(-1, *stack.shape[1:]))
         if len(gradients) > len(snapshot.flats):
             for variables, gradient in run.x_gradients:
-                index = (chunk[:, None], variables)
-                gradients[-1].index_put_(index, gradient.to(x.dtype), accumulate=True)
+                entries = (chunk[:, None], variables)
+                gradients[-1].index_put_(entries, gradient.to(x.dtype), accumulate=True)
     if redo:
         _backward(plan, snapshot, x, adjoint, gradients, torch.cat(redo), tiers[1:])
 

@@ -1,6 +1,6 @@
 """Where a circuit's numbers live, and the frozen copies that computations read."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -94,7 +94,7 @@ class Snapshot:
                 self.flats[k] = flat.real  # `.to(torch.complex128)` makes every parameter complex
             elif self._reads_abs[store]:
                 self.flats[k] = flat.abs()
-        self._memo: dict[Hashable, Any] = {}
+        self._memo: dict[object, Any] = {}
 
     @property
     def weights(self) -> list[Tensor]:
@@ -105,7 +105,7 @@ class Snapshot:
         same_reading = self._reads_abs == [store.reads_abs for store in stores]
         return same_reading and all(map(_same_bits, self._copies, flats))
 
-    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def memo(self, key: object, compute: Callable[[], T]) -> T:
         """Return something that depends on these parameters alone, computing it once."""
         if key not in self._memo:
             self._memo[key] = compute()

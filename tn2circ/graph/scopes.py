@@ -76,7 +76,8 @@ class Structure:
                         "Give all inputs of a sum the same variables"
                     )
             elif isinstance(node.op, Einsum):
-                if len(parts := [scopes[k] for k in node.inputs if scopes[k]]) > 1:
+                parts = [scopes[k] for k in node.inputs if scopes[k]]
+                if len(parts) > 1:
                     self._record_split(scope, parts)
 
     def _record_split(self, scope: Scope, parts: list[Scope]) -> None:

@@ -109,7 +109,7 @@ def chosen_rows(base: Pointer, stride: int, chosen: Pointer, first: int, stop: i
 def matmul(
     out: Pointer, a: Pointer, count: int, stride: int, step: int, b: Pointer, depth: int, pitch: int
 ) -> None:
-    """Set out = a @ b, where a[i, k] is at i * stride + k * step. `out` has room for whole tiles."""
+    """Set out = a @ b, where a[i, k] is at i * stride + k * step. `out` holds whole tiles."""
     for i in range(0, count, TILE):
         rows = (
             at(a, stride * i),

@@ -83,6 +83,7 @@ class PackedChain:
             max_rows = max(256, _CACHE_BYTES // (self._stride * self._float.itemsize))
             num_parts = len(chunks(count, 4 * len(self._sites) * workers, max_rows))
             parts = split_evenly(count, min(count, -(-num_parts // workers) * workers))
+            rows: Sequence[slice | Array]
             rows = parts if numbers is None else [numbers[part] for part in parts]
             return np.concatenate(
                 threads.run(lambda r: solve(r, numbers is not None), rows, workers)

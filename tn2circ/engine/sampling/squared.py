@@ -42,7 +42,7 @@ class SquaredSampler:
         assert self._shapes is not None
         sizes, cores = self._shapes.prod(1), [fork.tensors[0].flatten() for fork in self._path]
         variables = [-1, *(fork.side.variable for fork in self._path[1:])]  # type: ignore[union-attr]
-        layout = np.column_stack([sizes.cumsum() - sizes, self._shapes, variables])
+        layout = np.column_stack([sizes.cumsum() - sizes, self._shapes, np.array(variables)])
         return chain.pack(torch.cat(cores), layout)
 
 
