@@ -1,7 +1,7 @@
 """From tensornetwork's DMRG to a Born machine, and back."""
 
 import argparse
-import contextlib
+import io
 
 import numpy as np
 import tensornetwork as tn
@@ -20,8 +20,8 @@ n = options.spins
 np.random.seed(0)
 mps = tn.FiniteMPS.random([2] * n, [options.rank] * (n - 1), dtype=np.float64)
 hamiltonian = tn.FiniteXXZ(np.ones(n - 1), np.ones(n - 1), np.zeros(n), dtype=np.float64)
-with contextlib.redirect_stdout(None):  # it reports on every site, however quiet
-    energy = tn.FiniteDMRG(mps, hamiltonian).run_one_site(num_sweeps=8, precision=1e-8)
+tn.matrixproductstates.dmrg.stdout = io.StringIO()  # it reports on every site, however quiet
+energy = tn.FiniteDMRG(mps, hamiltonian).run_one_site(num_sweeps=8, precision=1e-8)
 print(f"energy of {n} spins: {energy:.6f}")
 
 # The same state as a circuit, and its square as a distribution over spins.

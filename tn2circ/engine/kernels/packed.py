@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -83,8 +83,7 @@ class PackedChain:
             max_rows = max(256, _CACHE_BYTES // (self._stride * self._float.itemsize))
             num_parts = len(chunks(count, 4 * len(self._sites) * workers, max_rows))
             parts = split_evenly(count, min(count, -(-num_parts // workers) * workers))
-            rows: Sequence[slice | Array]
-            rows = parts if numbers is None else [numbers[part] for part in parts]
+            rows: list[Any] = parts if numbers is None else [numbers[part] for part in parts]
             return np.concatenate(
                 threads.run(lambda r: solve(r, numbers is not None), rows, workers)
             )
