@@ -30,6 +30,7 @@ def route(request, monkeypatch):
     """Send jobs of any size down each route that the engine would choose for some."""
     if request.param == "kernels":
         monkeypatch.setattr(chain, "_MIN_WORK", 0)
+        monkeypatch.setattr(chain, "MIN_SITES", 2)
         monkeypatch.setattr(threads, "_MIN_WORK", 1)
     else:
         monkeypatch.setattr(chain, "_MAX_REAL_RANK", 0)

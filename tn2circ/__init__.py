@@ -4,7 +4,7 @@ from tn2circ import interop, layers, leaves, trees
 from tn2circ.circuit import Circuit, conjugate, integrate, multiply, square
 from tn2circ.convert import to_circuit, to_cp, to_psd, to_tensor_train, to_tucker
 from tn2circ.errors import IntractableError, TooLargeError
-from tn2circ.limits import memory_limit
+from tn2circ.limits import memory_budget, memory_limit
 from tn2circ.models import BornMachine, Monotone, Squared, random_circuit
 from tn2circ.networks import CP, MPS, PSDModel, TensorTrain, Tucker
 
@@ -27,6 +27,7 @@ __all__ = [
     "interop",
     "layers",
     "leaves",
+    "memory_budget",
     "memory_limit",
     "multiply",
     "random_circuit",

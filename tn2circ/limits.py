@@ -2,28 +2,40 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from tn2circ.errors import TooLargeError
 
 _limit: ContextVar[float] = ContextVar("memory_limit", default=4 * 2**30)
-_CHUNK_BYTES = 128 * 2**20
+_budget: ContextVar[float] = ContextVar("memory_budget", default=128 * 2**20)
 
 
-@contextmanager
-def memory_limit(num_bytes: float) -> Iterator[None]:
-    """Within this block, refuse any result that needs more than `num_bytes`.
+def memory_limit(num_bytes: float) -> AbstractContextManager[None]:
+    """Within this block, refuse any result, or work for one row, that needs more than `num_bytes`.
 
     The default is 4 GiB. The setting belongs to the current thread or task.
     """
+    return _setting(_limit, num_bytes)
+
+
+def memory_budget(num_bytes: float) -> AbstractContextManager[None]:
+    """Within this block, split batches so that their working memory stays near `num_bytes`.
+
+    The default is 128 MiB. The setting belongs to the current thread or task.
+    """
+    return _setting(_budget, num_bytes)
+
+
+@contextmanager
+def _setting(variable: ContextVar[float], num_bytes: float) -> Iterator[None]:
     if not num_bytes > 0:
-        raise ValueError(f"The memory limit must be a positive number of bytes, not {num_bytes}.")
-    token = _limit.set(num_bytes)
+        raise ValueError(f"{variable.name} must be a positive number of bytes, not {num_bytes}.")
+    token = variable.set(min(num_bytes, 2**62))
     try:
         yield
     finally:
-        _limit.reset(token)
+        variable.reset(token)
 
 
 def check_size(what: str, shape: Iterable[int], itemsize: int, remedy: str = "") -> None:
@@ -31,15 +43,15 @@ def check_size(what: str, shape: Iterable[int], itemsize: int, remedy: str = "")
     needed, limit = _log2_bytes(shape, itemsize), math.log2(_limit.get())
     if needed > limit:
         raise TooLargeError(
-            f"{what} needs {_format_bytes(needed)}, but the memory limit is "
-            f"{_format_bytes(limit)}. {remedy}{' ' if remedy else ''}"
+            f"{what} needs {format_bytes(needed)}, but the memory limit is "
+            f"{format_bytes(limit)}. {remedy}{' ' if remedy else ''}"
             "To raise the limit, call it inside `with tn2circ.memory_limit(num_bytes):`."
         )
 
 
 def chunks(num_rows: int, bytes_per_row: int, max_rows: int = 2**16) -> list[slice]:
     """Split rows into nearly equal runs whose working memory is bounded."""
-    budget = int(min(_limit.get(), _CHUNK_BYTES))
+    budget = int(min(_limit.get(), _budget.get()))
     size = max(1, min(max_rows, budget // max(1, bytes_per_row)))
     return split_evenly(num_rows, -(-num_rows // size))
 
@@ -54,7 +66,7 @@ def _log2_bytes(shape: Iterable[int], itemsize: int) -> float:
     return math.fsum(math.log2(size) if size else -math.inf for size in (*shape, itemsize))
 
 
-def _format_bytes(log2_bytes: float) -> str:
+def format_bytes(log2_bytes: float) -> str:
     if log2_bytes >= 60:
         return f"about 10^{log2_bytes * math.log10(2):.0f} bytes"
     power = max(0, int(log2_bytes // 10))

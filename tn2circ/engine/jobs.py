@@ -1,16 +1,21 @@
-"""One circuit at some rows: the choice between its plan and the chain kernels."""
+"""One circuit at some rows: the choice between its plan and the routes for chains."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tn2circ.engine import passes
-from tn2circ.engine.chain import Chain, find_sites
+from tn2circ.engine import chain, passes
 from tn2circ.engine.plan import Plan
+from tn2circ.engine.posteriors import Posteriors
+from tn2circ.engine.routes import Grams, Vectors, chain_route
+from tn2circ.engine.simplify import Subcircuit
 from tn2circ.engine.store import Snapshot
-from tn2circ.graph.expressions import Base, Expression, Integral, Square
+from tn2circ.graph.chains import find_chains
+from tn2circ.graph.expressions import Base, Expression, Integral, Marginal, Square
+from tn2circ.graph.nodes import Graph, Node, prune
 from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import double
 
@@ -21,64 +26,88 @@ class Job:
     def __init__(self, expression: Expression, snapshot: Snapshot, x: Tensor) -> None:
         self._expression, self._snapshot = expression, snapshot
         self._x = x if expression.num_states else x.new_empty(1, 0)
-        self._is_mass = isinstance(expression, Integral) and isinstance(expression.operand, Square)
-        self._chain_rows = None if self._is_mass else self._x
         self._is_double = False
 
     def forward(self) -> UnitScaled:
         if self._expression.num_states:
             result, self._is_double = self._solve()
             return result
-        result, self._is_double = self._snapshot.memo(self._expression, self._solve)
+        result, self._is_double = self._snapshot.memo(Job, self._solve, owner=self._expression)
         return result.move(torch.clone)
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> None:
         """Add to `gradients`, which are like the snapshot's flats, and then perhaps like `x`."""
-        if not len(self._x):
-            return
-        chain, snapshot = self._chain(), self._snapshot
-        if not (chain and chain.backward(snapshot, self._chain_rows, adjoint, gradients[0])):
-            passes.backward(self._plan(), snapshot, self._x, adjoint, gradients, self._is_double)
+        route = self.route
+        if len(self._x) and not (route and route.backward(adjoint, gradients)):
+            commit = functools.partial(passes.add_gradients, gradients)
+            passes.backward(self.plan(), self._snapshot, self._x, adjoint, commit, self._is_double)
+
+    def posteriors(self, mass: UnitScaled) -> Posteriors:
+        """Return the posteriors of a `Marginal`'s mixed variables, given its result."""
+        assert isinstance(self._expression, Marginal)
+        result, route = Posteriors(self._expression, self._x), self.route
+        inverse = UnitScaled.of(1 / mass.mantissa, -mass.exponent)
+        if not (isinstance(route, Grams) and route.posteriors(inverse, result.probabilities)):
+            # Moments are differences of large terms, where a mixture has negative weights.
+            is_double = self._is_double or 0 in self._expression.num_states.values()
+            plan = self.plan(for_posteriors=True)
+            passes.backward(plan, self._snapshot, self._x, inverse, result.commit, is_double)
+        return result
+
+    @property
+    def route(self) -> Vectors | Grams | None:
+        return None if self._is_double else chain_route(self._expression, self._snapshot, self._x)
+
+    def plan(self, for_posteriors: bool = False) -> Plan:
+        def make() -> Plan:
+            graph = self._expression.build(frozenset())
+            if self._snapshot.device.type == "cpu":
+                graph = _delegate_chains(graph)
+            return Plan(graph, self._snapshot, for_posteriors)
+
+        return self._expression.memo((self._snapshot.device, for_posteriors), make)
 
     def _solve(self) -> tuple[UnitScaled, bool]:
         """Return the outputs, and whether they needed more precision than the model has."""
-        result = self._compute()
-        if not self._is_mass:
+        result, expression = self._compute(), self._expression
+        is_total = isinstance(expression, Integral) and isinstance(expression.operand, Square)
+        if not (is_total or (isinstance(expression, Marginal) and expression.is_squared)):
             return result, False
         mass, dtype = result.mantissa.real, self._snapshot.dtype
-        is_lost = mass < 0 if self._expression.num_states else mass <= 0
+        is_lost = mass < 0 if expression.num_states else mass <= 0
         if dtype != double(dtype) and is_lost.any():
             self._is_double = True
             result = self._compute()
         mass = result.mantissa.real.clamp(min=0)
         exponent = result.exponent.masked_fill(mass == 0, -math.inf)
-        return UnitScaled(mass.to(result.mantissa.dtype), exponent), self._is_double
+        return UnitScaled(mass.to(double(dtype)), exponent), self._is_double
 
     def _compute(self) -> UnitScaled:
         if not len(self._x):
             shape, dtype = (0, self._expression.num_outputs), self._snapshot.dtype
             return UnitScaled.of(self._x.new_zeros(shape, dtype=dtype))
-        chain = self._chain()
-        result = chain.forward(self._snapshot, self._chain_rows) if chain else None
+        result = route.forward() if (route := self.route) else None
         if result is None:
-            return passes.forward(self._plan(), self._snapshot, self._x, self._is_double)
+            return passes.forward(self.plan(), self._snapshot, self._x, self._is_double)
         return result
 
-    def _plan(self) -> Plan:
-        expression, snapshot = self._expression, self._snapshot
-        return expression.memo(
-            snapshot.device, lambda: Plan(expression.build(frozenset()), snapshot)
-        )
 
-    def _chain(self) -> Chain | None:
-        """Return the chain whose values, sum or squared norm this job is, if there is one."""
-        base, snapshot = self._expression, self._snapshot
-        if isinstance(base, Integral) and not base.num_states:
-            base = base.operand.operand if self._is_mass else base.operand
-        if self._is_double or not isinstance(base, Base):
-            return None
-        if (sites := base.memo("sites", lambda: find_sites(base.graph))) is None:
-            return None
-        sums_states = base is not self._expression and not self._is_mass
-        key = (Chain, sums_states, snapshot.dtype)
-        return base.memo(key, lambda: Chain(sites, snapshot, sums_states))
+def _delegate_chains(graph: Graph) -> Graph:
+    """Return the graph with each long, observed chain inside it as a job of its own."""
+    chains, lengths = find_chains(graph), {-1: 0}
+    if len(graph) - 1 in chains:
+        return graph
+    for number, site in chains.items():
+        lengths[number] = lengths[site.previous] + 1
+    ends = {k for n, node in enumerate(graph) if n not in chains for k in node.inputs}
+    # Where other layers tap a chain at several sites, each job would walk its start again.
+    ends = {k for k in ends if lengths.get(k, 0) >= chain.MIN_SITES}
+    if not ends or sum(lengths[k] for k in ends) > 2 * len(chains):
+        return graph
+    nodes = list(graph)
+    for end in ends:
+        own = prune(graph, end)
+        states = {node.index: node.op.num_units for node in own if node.variable is not None}
+        start = functools.partial(Job, Base(own, states))
+        nodes[end] = Node(Subcircuit(start, graph[end].op.num_units, lengths[end]))
+    return nodes

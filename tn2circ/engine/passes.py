@@ -5,7 +5,7 @@ in double precision, and then with an exponent per unit.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,16 +33,30 @@ def backward(
     snapshot: Snapshot,
     x: Tensor,
     adjoint: UnitScaled,
-    gradients: Sequence[Tensor],
+    commit: Callable[[Run, Tensor], None],
     is_double: bool = False,
 ) -> None:
-    """Add to `gradients`, which are like the snapshot's flats, and then perhaps like `x`."""
+    """Run the downward pass, and `commit` what it finds for each chunk, given its row numbers."""
     if plan.steps[-1].has_gradient:
         rows, tiers = (
             torch.arange(len(x), device=x.device),
             _tiers(plan, snapshot, len(x), is_double),
         )
-        _backward(plan, snapshot, x, adjoint, gradients, rows, tiers)
+        _backward(plan, snapshot, x, adjoint, commit, rows, tiers)
+
+
+def add_gradients(gradients: Sequence[Tensor], run: Run, rows: Tensor) -> None:
+    """Add to `gradients`, which are like the snapshot's flats, and then perhaps like `x`."""
+    for op, index, gradient in run.weight_gradients:
+        stack = run.snapshot.stack(op, gradients)
+        gradient = gradient if stack.is_complex() else gradient.real
+        stack.index_add_(0, index, gradient.to(stack.dtype).view(-1, *stack.shape[1:]))
+    for job, adjoint in run.subcircuit_adjoints:
+        job.backward(adjoint, gradients[: len(run.snapshot.flats)])
+    if len(gradients) > len(run.snapshot.flats):
+        for columns, gradient in run.x_gradients:
+            entries = (rows[:, None], columns)
+            gradients[-1].index_put_(entries, gradient.to(run.x.dtype), accumulate=True)
 
 
 def _tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool) -> list[Tier]:
@@ -72,7 +86,7 @@ def _forward(plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier]) -> Un
     results, doubts = [], []
     for rows in _chunks(plan, tiers[0], x, keeps_all=False):
         run = Run(snapshot, tiers[0], x[rows])
-        values = list(snapshot.memo((plan, run.tier), functools.partial(_run_shared, plan, run)))
+        values = list(snapshot.memo(run.tier, functools.partial(_run_shared, plan, run), plan))
         result, doubt = _run(plan, run, values, plan.row_steps, keeps_all=False)[-1].to_units()
         results.append(result[0])
         doubts.append(doubt)
@@ -103,7 +117,7 @@ def _backward(
     snapshot: Snapshot,
     x: Tensor,
     adjoint: UnitScaled,
-    gradients: Sequence[Tensor],
+    commit: Callable[[Run, Tensor], None],
     rows: Tensor,
     tiers: list[Tier],
 ) -> None:
@@ -120,16 +134,9 @@ def _backward(
         if torch.stack(run.doubts).any():
             redo.append(chunk)
             continue
-        for op, index, gradient in run.weight_gradients:
-            stack = snapshot.stack(op, gradients)
-            gradient = gradient if stack.is_complex() else gradient.real
-            stack.index_add_(0, index, gradient.to(stack.dtype).view(-1, *stack.shape[1:]))
-        if len(gradients) > len(snapshot.flats):
-            for variables, gradient in run.x_gradients:
-                entries = (chunk[:, None], variables)
-                gradients[-1].index_put_(entries, gradient.to(x.dtype), accumulate=True)
+        commit(run, chunk)
     if redo:
-        _backward(plan, snapshot, x, adjoint, gradients, torch.cat(redo), tiers[1:])
+        _backward(plan, snapshot, x, adjoint, commit, torch.cat(redo), tiers[1:])
 
 
 def _run_adjoints(plan: Plan, run: Run, values: list[Value], seed: Value) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine import steps
-from tn2circ.engine.simplify import Pick, simplify
+from tn2circ.engine.simplify import Choose, Pick, Subcircuit, reads_rows, simplify
 from tn2circ.engine.steps import Folds, Piece, Source, Step
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.nodes import Add, Density, Einsum, Graph, Node, OneHot, Weight
@@ -25,12 +25,14 @@ Place = tuple[int, int]  # a step, and a fold of it
 class Plan:
     """The steps that compute a graph's output, which is the only fold of the last one.
 
-    It depends on the snapshot's layout and device, not on its values.
+    It depends on the snapshot's layout and device, not on its values. With `for_posteriors`,
+    its downward pass finds the shares of the leaves that rows may miss, and no gradients.
     """
 
-    def __init__(self, graph: Graph, snapshot: Snapshot) -> None:
+    def __init__(self, graph: Graph, snapshot: Snapshot, for_posteriors: bool = False) -> None:
         self.steps: list[Step] = []
-        self._nodes, self._snapshot = simplify(graph), snapshot
+        self._nodes, self._snapshot = simplify(graph, for_posteriors), snapshot
+        self._for_posteriors = for_posteriors
         self._device = snapshot.device
         self._places: dict[int, Place] = {}
         self._loads: dict[Weight, int] = {}
@@ -56,7 +58,7 @@ class Plan:
     def num_operations(self) -> tuple[int, int]:
         """Multiply-adds that are done once, and for each row."""
         shared, per_row = (
-            sum(self.steps[k].num_operations for k in part if self.steps[k].sources)
+            sum(self.steps[k].num_operations for k in part if type(self.steps[k]) is not steps.Load)
             for part in (self.shared_steps, self.row_steps)
         )
         return shared, per_row
@@ -107,26 +109,39 @@ class Plan:
         if isinstance(op, Add):
             sources = tuple(map(self._source, columns))
             return self._add(steps.Total(count, op.num_units, *self._needs(sources), sources))
-        variables = self._tensor([node.index for node in nodes])
-        if isinstance(op, Pick):
-            sources = (self._source(columns[0]),)
-            needs = True, self._needs(sources)[1]
-            return self._add(
-                steps.Gather(count, op.num_units, *needs, sources, op.shape, variables)
-            )
+        variables, finds_shares = self._tensor([node.index for node in nodes]), self._for_posteriors
+        if isinstance(op, Pick | Choose):
+            sources = tuple(map(self._source, columns))
+            head = count, op.num_units, True, self._needs(sources)[1], sources
+            if isinstance(op, Choose):
+                return self._add(steps.Select(*head, variables))
+            return self._add(steps.Gather(*head, op.shape, variables))
         if isinstance(op, Density):
             weights = [[self._nodes[k] for k in column] for column in columns]
             parameters = tuple((w[0].op, self._tensor([n.index for n in w])) for w in weights)
-            head = count, op.num_units, not op.is_integrated, True, ()
-            return self._add(steps.Evaluate(*head, op, variables, parameters))
+            head = (
+                count,
+                op.num_units,
+                not op.is_integrated,
+                bool(op.evidence) or not finds_shares,
+                (),
+            )
+            return self._add(steps.Evaluate(*head, op, variables, parameters, finds_shares))
+        if isinstance(op, OneHot) and op.evidence:
+            head = count, op.num_units, True, finds_shares or op.evidence.width > 0, ()
+            return self._add(steps.Weigh(*head, variables, op.evidence, finds_shares))
         if isinstance(op, OneHot):
             return self._add(steps.Indicate(count, op.num_units, True, False, (), variables))
+        if isinstance(op, Subcircuit):
+            return self._add(steps.Delegate(count, op.num_units, True, not finds_shares, (), op))
         return self._add(steps.Constant(count, op.num_units, False, False, (), op))
 
     def _add_einsum(self, op: Einsum, count: int, sources: list[Source]) -> int:
         needs = [self._needs([source]) for source in sources]
         inputs = [[self.steps[piece.step] for piece in source.pieces] for source in sources]
-        messages = [own for own in inputs if isinstance(own[0], steps.Contract | steps.Total)]
+        messages = [
+            own for own in inputs if isinstance(own[0], steps.Contract | steps.Total | steps.Select)
+        ]
         for message in itertools.chain(*messages):
             message.fan_in = max(message.fan_in, len(messages))
         path = contraction_path(op.inputs, op.output, op.sizes, tuple([n[0] for n in needs]))
@@ -157,7 +172,9 @@ class Plan:
             return self._places[number]
         if op not in self._loads:
             count = self._snapshot.block(op).shape[0]
-            self._loads[op] = self._add(steps.Load(count, op.num_units, False, True, (), op))
+            self._loads[op] = self._add(
+                steps.Load(count, op.num_units, False, not self._for_posteriors, (), op)
+            )
         return self._loads[op], index
 
     def _source(self, numbers: Sequence[int], is_conjugated: bool = False) -> Source:
@@ -196,8 +213,7 @@ def _fold(nodes: Graph) -> list[list[int]]:
     """
     has_rows: list[bool] = []
     for node in nodes:
-        reads_x = node.variable is not None or isinstance(node.op, Pick)
-        has_rows.append(reads_x or any([has_rows[k] for k in node.inputs]))
+        has_rows.append(reads_rows(node) or any([has_rows[k] for k in node.inputs]))
 
     depths = [0] * len(nodes)
     keys: list[Hashable] = [None] * len(nodes)

@@ -1,7 +1,9 @@
 """Rewrites that make a graph cheaper to run, before it is planned."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tn2circ.graph.nodes import (
     Einsum,
@@ -32,14 +34,36 @@ class Pick:
         return self.shape[0] * self.shape[2]
 
 
-def simplify(graph: Graph) -> list[Node]:
-    """Return an equal graph that gathers, and whose einsums have two to a few operands."""
+@dataclass(frozen=True, slots=True)
+class Choose:
+    """The first input in the rows that observe variable `index`, and else the shared second."""
+
+    num_units: int
+
+
+@dataclass(frozen=True, slots=True)
+class Subcircuit:
+    """A long chain, for which `start(snapshot, x)` gives a job of its own."""
+
+    start: Callable[..., Any]
+    num_units: int
+    num_sites: int
+
+
+def reads_rows(node: Node) -> bool:
+    return node.variable is not None or isinstance(node.op, Pick | Subcircuit)
+
+
+def simplify(graph: Graph, keeps_indicators: bool) -> list[Node]:
+    """Return an equal graph that gathers, and whose einsums have two to a few operands.
+
+    With `keeps_indicators`, those that some rows miss stay as they are, to take adjoints.
+    """
     nodes: list[Node] = []
     has_rows: list[bool] = []
 
     def add(node: Node) -> int:
-        reads_x = node.variable is not None or isinstance(node.op, Pick)
-        has_rows.append(reads_x or any([has_rows[k] for k in node.inputs]))
+        has_rows.append(reads_rows(node) or any([has_rows[k] for k in node.inputs]))
         return append(nodes, node)
 
     def narrow(operands: list[Operand], sizes: Labels) -> list[Operand]:
@@ -60,6 +84,8 @@ def simplify(graph: Graph) -> list[Node]:
             leaf, label = nodes[indicator.node], indicator.labels
             if not isinstance(leaf.op, OneHot) or len(label) != 1 or label[0] in output:
                 continue
+            if leaf.op.evidence:
+                continue
             is_worthwhile = len(per_row) == 1 or leaf.op.num_units >= _MIN_STATES_TO_PICK
             if is_worthwhile and sum(label[0] in operand.labels for operand in per_row) == 1:
                 others = [operand for operand in operands if operand is not indicator]
@@ -67,6 +93,25 @@ def simplify(graph: Graph) -> list[Node]:
                     pick(o, label[0], leaf, sizes) if label[0] in o.labels else o for o in others
                 ]
         return operands
+
+    def choose(operands: list[Operand], output: Labels, sizes: Labels) -> int | None:
+        """Return a leaf's layer as a choice between its observed and its summed form."""
+        per_row = [operand for operand in operands if has_rows[operand.node]]
+        if keeps_indicators or len(per_row) != 1:
+            return None
+        (op, _, variable), labels = nodes[per_row[0].node], per_row[0].labels
+        if not (isinstance(op, OneHot) and op.evidence and not op.evidence.width):
+            return None
+        if op.num_units < _MIN_STATES_TO_PICK or labels[0] in output:
+            return None
+        others = [operand for operand in operands if operand is not per_row[0]]
+        observed, summed = (
+            [*others, Operand(add(leaf), labels)]
+            for leaf in (Node(OneHot(op.num_units), (), variable), Node(Ones(op.num_units)))
+        )
+        forms = gather(observed, output, sizes), drop_ones(summed, output)
+        inputs = tuple([contract(form, output, sizes) for form in forms])
+        return add(Node(Choose(nodes[inputs[0]].op.num_units), inputs, variable))
 
     def pick(operand: Operand, label: int, leaf: Node, sizes: Labels) -> Operand:
         axis = operand.labels.index(label)
@@ -99,6 +144,9 @@ def simplify(graph: Graph) -> list[Node]:
         operands = operands_of(node)
         if len(operands) > _MAX_ALIKE:
             operands = narrow(operands, op.sizes)
+        if (choice := choose(operands, op.output, op.sizes)) is not None:
+            numbers.append(choice)
+            continue
         operands = drop_ones(gather(operands, op.output, op.sizes), op.output)
         numbers.append(contract(operands, op.output, op.sizes))
     return prune(nodes, numbers[-1])

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tn2circ.engine.simplify import Subcircuit
 from tn2circ.engine.store import Snapshot
-from tn2circ.graph.nodes import Density, Identity, Ones, Weight
+from tn2circ.graph.nodes import Density, Identity, Ones, Partial, Weight
 from tn2circ.scaled import Pairing, RowScaled, UnitScaled
 
 Value = Any  # a RowScaled or a UnitScaled, whichever the tier uses; (fold, row, unit)
@@ -33,10 +34,22 @@ class Run:
     x: Tensor
     weight_gradients: list[tuple[Weight, Tensor, Tensor]] = field(default_factory=list)
     x_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    subcircuit_adjoints: list[tuple[Any, UnitScaled]] = field(default_factory=list)
+    shares: list[tuple[Tensor, Tensor, Sequence[Tensor] | None]] = field(default_factory=list)
     doubts: list[Tensor] = field(default_factory=list)
 
     def columns(self, variables: Tensor) -> Tensor:
         return self.x.T[variables]  # (fold, row)
+
+    def states(self, variables: Tensor) -> Tensor:
+        """Return (fold, row) states, with 0 for a missing one."""
+        columns = self.columns(variables)
+        return columns.nan_to_num_().long() if columns.is_floating_point() else columns.long()
+
+    def share(self, adjoint: Value, value: Value) -> Tensor:
+        """Return the adjoint of the logarithm of real values."""
+        elementwise = Pairing((0,), (0,), (0,), (value.shape[2],))
+        return self.plain(adjoint.contract(value, elementwise)).real
 
     def plain(self, adjoint: Value) -> Tensor:
         gradient, is_doubtful = adjoint.to_gradient()
@@ -134,9 +147,82 @@ class Indicate(Step):
     variables: Tensor
 
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
-        states = run.columns(self.variables).long()[..., None]
+        states = run.states(self.variables)[..., None]
         bits = states.new_zeros((*states.shape[:2], self.num_units), dtype=run.tier.dtype)
         return run.tier.numbers.of_bits(bits.scatter_(2, states, 1))
+
+
+@dataclass
+class Weigh(Step):
+    """The weight that each row's evidence gives each state."""
+
+    variables: Tensor
+    evidence: Partial
+    finds_shares: bool
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        is_allowed = self._is_allowed(run)
+        if not self.evidence.width:
+            return run.tier.numbers.of_bits(is_allowed.to(run.tier.dtype))
+        weights = run.columns(_extra(self.variables, self.evidence, self.num_units)).mT
+        return run.tier.numbers.of_units(UnitScaled.of(weights * is_allowed), run.tier.dtype)
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
+        if self.finds_shares:
+            run.shares.append((self.variables, run.share(adjoint, result), None))
+        else:
+            gradient = run.plain(adjoint).real.where(self._is_allowed(run), 0)
+            columns = _extra(self.variables, self.evidence, self.num_units).flatten()
+            run.x_gradients.append((columns, gradient.transpose(0, 1).flatten(1)))
+        return ()
+
+    def _is_allowed(self, run: Run) -> Tensor:
+        values = run.columns(self.variables)[..., None]
+        return (values == torch.arange(self.num_units, device=values.device)) | values.isnan()
+
+
+def _extra(variables: Tensor, evidence: Partial, count: int) -> Tensor:
+    """Return the first `count` of each variable's further columns, as (fold, count)."""
+    offsets = torch.arange(count, device=variables.device)
+    return evidence.first + evidence.width * variables[:, None] + offsets
+
+
+@dataclass
+class Select(Step):
+    """The first operand where a row observes the variable, and else the shared second."""
+
+    variables: Tensor
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        observed, summed = (source.read(values) for source in self.sources)
+        return observed.where(~run.columns(self.variables).isnan()[..., None], summed)
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> list:
+        is_missing = run.columns(self.variables).isnan()[..., None]
+        pairing = Pairing((0,), (), (0,), (self.num_units,))
+        return [
+            adjoint.contract(run.tier.numbers.of_bits(bits.to(run.tier.dtype)), pairing, sums_rows)
+            for bits, sums_rows in ((~is_missing, False), (is_missing, True))
+        ]
+
+
+@dataclass
+class Delegate(Step):
+    op: Subcircuit
+
+    @property
+    def num_operations(self) -> int:
+        return self.op.num_sites * self.num_units**2
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        outputs = self.op.start(run.snapshot, run.x).forward()
+        return run.tier.numbers.of_units(outputs[None], run.tier.dtype)
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
+        exact, is_doubtful = adjoint.to_units()
+        run.doubts.append(is_doubtful.any())
+        run.subcircuit_adjoints.append((self.op.start(run.snapshot, run.x), exact[0]))
+        return ()
 
 
 @dataclass
@@ -152,7 +238,7 @@ class Gather(Step):
         else:
             table, folds = source.read(values), None
         folds = take(torch.arange(table.shape[0], device=self.variables.device), folds)
-        states = run.columns(self.variables).long()
+        states = run.states(self.variables)
 
         def gather(tensor: Tensor) -> Tensor:
             if before > 1:
@@ -166,7 +252,7 @@ class Gather(Step):
 
     def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
         before, num_states, after = self.shape
-        states = run.columns(self.variables).long()
+        states = run.states(self.variables)
         first = torch.arange(self.num_folds, device=states.device)[:, None] * num_states
         sums = adjoint.add_rows_at(states + first, num_states)  # (fold, state, before*after)
         shape = (self.num_folds, 1, -1)
@@ -182,43 +268,65 @@ class Evaluate(Step):
     op: Density
     variables: Tensor
     parameters: tuple[tuple[Weight, Tensor], ...]
+    finds_shares: bool
 
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
         return run.tier.numbers.of_log(self._log_values(self._inputs(run)), run.tier.dtype)
 
     def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
-        elementwise = Pairing((0,), (0,), (0,), (self.num_units,))
-        log_adjoint = run.plain(adjoint.contract(result, elementwise)).real
+        shares, inputs = run.share(adjoint, result), self._inputs(run)
+        if self.finds_shares:
+            product = self.op.family.product(self._members(inputs))[1]
+            moments = torch.broadcast_tensors(product.mean, product.variance)
+            run.shares.append((self.variables, shares, [part.flatten(2) for part in moments]))
+            return ()
         with torch.enable_grad():
-            inputs = [tensor.clone().requires_grad_() for tensor in self._inputs(run)]
-            gradients = torch.autograd.grad(
-                self._log_values(inputs), inputs, log_adjoint, materialize_grads=True
-            )
+            inputs = [tensor.clone().requires_grad_() for tensor in inputs]
+            log_values = self._log_values(inputs)
+        gradients = torch.autograd.grad(
+            log_values, inputs, shares.to(log_values.dtype), materialize_grads=True
+        )
         for (op, index), gradient in zip(self.parameters, gradients, strict=False):
             run.weight_gradients.append((op, index, gradient))
-        if self.has_rows:
-            run.x_gradients.append((self.variables, gradients[-1][..., 0].T))
+        for columns, gradient in zip(
+            self._columns(), gradients[len(self.parameters) :], strict=True
+        ):
+            run.x_gradients.append((columns, gradient[..., 0].T))
         return ()
+
+    def _columns(self) -> list[Tensor]:
+        """Return the columns of x that hold the value, and then any interval's ends."""
+        evidence = self.op.evidence
+        if evidence and evidence.has_box:
+            return [self.variables, *_extra(self.variables, evidence, 2).T]
+        return [self.variables] if self.has_rows else []
 
     def _inputs(self, run: Run) -> list[Tensor]:
         inputs = [run.snapshot.stack(op)[index] for op, index in self.parameters]
-        if self.has_rows:
-            inputs.append(run.columns(self.variables)[..., None])
+        inputs += [run.columns(columns)[..., None] for columns in self._columns()]
         return [tensor.to(run.tier.dtype.to_real()) for tensor in inputs]
 
+    def _members(self, inputs: list[Tensor]) -> list[list[Tensor]]:
+        """Return each member's parameters, with an axis of its own for its units."""
+        axes, count = range(len(self.op.widths)), len(self.parameters) // len(self.op.widths)
+        shapes = [[-1 if other == axis else 1 for other in axes] for axis in axes]
+        return [
+            [p.unflatten(2, shapes[k]) for p in inputs[k * count : (k + 1) * count]] for k in axes
+        ]
+
     def _log_values(self, inputs: list[Tensor]) -> Tensor:
-        family, widths = self.op.family, self.op.widths
-        count = len(self.parameters) // len(widths)
-        members = [inputs[k * count : (k + 1) * count] for k in range(len(widths))]
-
-        def on_axis(tensor: Tensor, axis: int) -> Tensor:
-            return tensor.unflatten(2, [-1 if k == axis else 1 for k in range(len(widths))])
-
+        family, members = self.op.family, self._members(inputs)
         if self.op.is_integrated:
-            total = family.log_integral([[on_axis(p, k) for p in m] for k, m in enumerate(members)])
-        else:
-            terms = [on_axis(family.log_values(inputs[-1], m), k) for k, m in enumerate(members)]
-            total = sum(terms[1:], terms[0])
+            return family.product(members)[0].flatten(2)
+        x, *ends = (t.unflatten(2, [1] * len(members)) for t in inputs[len(self.parameters) :])
+        is_missing = x.isnan()
+        terms = [family.log_values(x.masked_fill(is_missing, 0), member) for member in members]
+        total = sum(terms[1:], terms[0])
+        if self.op.evidence:
+            integral, product = family.product(members)
+            if ends:
+                integral = integral + family.log_interval(product, *ends)
+            total = integral.where(is_missing, total)
         return total.flatten(2)
 
 

@@ -1,5 +1,6 @@
 """Where a circuit's numbers live, and the frozen copies that computations read."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -95,6 +96,7 @@ class Snapshot:
             elif self._reads_abs[store]:
                 self.flats[k] = flat.abs()
         self._memo: dict[object, Any] = {}
+        self._owned = weakref.WeakKeyDictionary[object, dict[object, Any]]()
 
     @property
     def weights(self) -> list[Tensor]:
@@ -105,11 +107,15 @@ class Snapshot:
         same_reading = self._reads_abs == [store.reads_abs for store in stores]
         return same_reading and all(map(_same_bits, self._copies, flats))
 
-    def memo(self, key: object, compute: Callable[[], T]) -> T:
-        """Return something that depends on these parameters alone, computing it once."""
-        if key not in self._memo:
-            self._memo[key] = compute()
-        return self._memo[key]
+    def memo(self, key: object, compute: Callable[[], T], owner: object = None) -> T:
+        """Return something that depends on these parameters alone, computing it once.
+
+        It is forgotten with its `owner`, if it has one.
+        """
+        known = self._memo if owner is None else self._owned.setdefault(owner, {})
+        if key not in known:
+            known[key] = compute()
+        return known[key]
 
     def block(self, op: Weight) -> Block:
         """Return where the matrices of `op` are, with `flat` counted over all stores."""

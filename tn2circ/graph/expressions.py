@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from tn2circ.graph import product
 from tn2circ.graph.lowering import declare
-from tn2circ.graph.nodes import Density, Einsum, Graph, Node, OneHot, Ones, Weight
+from tn2circ.graph.nodes import Density, Einsum, Graph, Node, OneHot, Ones, Partial, Weight
+from tn2circ.graph.rerooting import reroot
 from tn2circ.graph.scopes import Structure
 
 T = TypeVar("T")
@@ -134,6 +135,44 @@ class Integral(Expression):
     def build(self, within: frozenset[int] | None) -> Graph:
         graph = self.operand.build(None if within is None else within | self.variables)
         return [_integrate(node) if node.variable in self.variables else node for node in graph]
+
+
+class Marginal(Expression):
+    """A circuit or its square, summed over whatever each row leaves open.
+
+    Args:
+        integrated: the variables that no row says anything about.
+        mixed: the others that are not plainly observed in every row.
+    """
+
+    def __init__(
+        self,
+        operand: Expression,
+        is_squared: bool,
+        integrated: frozenset[int],
+        mixed: frozenset[int],
+        evidence: Partial,
+    ) -> None:
+        self._follow(operand)
+        self.is_squared, self.evidence = is_squared, evidence
+        self.integrated, self.mixed = integrated, mixed
+        self.is_all_mixed = len(mixed) == len(operand.num_states)
+        self.num_states = {k: n for k, n in operand.num_states.items() if k not in integrated}
+        self.num_outputs = 1
+
+    def build(self, within: frozenset[int] | None) -> Graph:
+        open_variables = self.integrated | self.mixed
+        graph = reroot(self.operand.build(open_variables), self.integrated, self.mixed)
+        if self.is_squared:
+            graph = product.square(graph, open_variables)
+        weigh = functools.cache(lambda op: replace(op, evidence=self.evidence))
+
+        def leaf(node: Node) -> Node:
+            if node.index in self.integrated:
+                return _integrate(node)
+            return node._replace(op=weigh(node.op)) if node.index in self.mixed else node
+
+        return [node if node.variable is None else leaf(node) for node in graph]
 
 
 def _integrate(leaf: Node) -> Node:

@@ -48,23 +48,39 @@ class Identity:
         return self.size**2
 
 
+class Partial(NamedTuple):
+    """How rows hold evidence that may differ between them.
+
+    The first `first` columns are the variables, with NaN for a missing one. Then come
+    `width` columns for each variable, which may be none: a weight for each of its states, or
+    with `has_box`, for a continuous variable, the interval to integrate over.
+    """
+
+    first: int
+    width: int = 0
+    has_box: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class OneHot:
-    """The indicators of the states of variable `index`."""
+    """The indicators of the states of variable `index`; with `evidence`, their weights."""
 
     num_units: int
+    evidence: Partial | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Density:
     """The outer product of continuous leaves of variable `index`, or its integral.
 
-    The inputs are the members' parameters, equally many for each.
+    The inputs are the members' parameters, equally many for each. With
+    `evidence`, it is integrated in the rows that miss the variable.
     """
 
     family: type[ContinuousLeaf]
     widths: tuple[int, ...]
     is_integrated: bool = False
+    evidence: Partial | None = None
 
     @property
     def num_units(self) -> int:
@@ -99,7 +115,7 @@ Operation: TypeAlias = Weight | Ones | Identity | OneHot | Density | Einsum | Ad
 
 
 class Node(NamedTuple):
-    op: Any  # an Operation; the planner adds one of its own
+    op: Any  # an Operation; the planner adds a few of its own
     inputs: tuple[int, ...] = ()
     index: int = -1  # type: ignore[assignment]
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 from tn2circ.arrays import as_count
 from tn2circ.layers import Array, Layer
@@ -35,8 +36,14 @@ class ContinuousLeaf(Leaf, ABC):
 
     @staticmethod
     @abstractmethod
-    def log_integral(members: Sequence[Sequence[Tensor]]) -> Tensor:
-        """Return the logarithm of the integral of a product of members, over the real line.
+    def product(members: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Distribution]:
+        """Return the log of the integral of a product of members, and that product normalised.
 
-        The members' parameters broadcast against each other, and so does the result.
+        The members' parameters broadcast against each other, and so do the results.
+        The distribution has `cdf`, `icdf`, `log_prob`, `mean` and `variance`.
         """
+
+    @staticmethod
+    @abstractmethod
+    def log_interval(product: Distribution, low: Tensor, high: Tensor) -> Tensor:
+        """Return the log of a product's probability of an interval, also far out in a tail."""

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Normal
 
 from tn2circ.arrays import ArrayLike, check_axes
 from tn2circ.layers import Array
 from tn2circ.leaves.base import ContinuousLeaf
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+_FAR = 1e100
 
 
 class Gaussian(ContinuousLeaf):
@@ -48,7 +52,7 @@ class Gaussian(ContinuousLeaf):
         return torch.addcmul(-std.abs().log() - LOG_SQRT_2PI, distance, distance, value=-0.5)
 
     @staticmethod
-    def log_integral(members: Sequence[Sequence[Tensor]]) -> Tensor:
+    def product(members: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Distribution]:
         # A product of two densities is a density, times N(mean - mean' | 0, std^2 + std'^2).
         (mean, std), *others = members
         total = torch.zeros_like(mean)
@@ -57,4 +61,16 @@ class Gaussian(ContinuousLeaf):
             total = total + Gaussian.log_values(mean, (other_mean, joint_std))
             mean = mean + (other_mean - mean) * (std / joint_std).square()
             std = std * (other_std / joint_std)
-        return total
+        return total, Normal(mean, std.abs(), validate_args=False)
+
+    @staticmethod
+    def log_interval(product: Distribution, low: Tensor, high: Tensor) -> Tensor:
+        # An infinite end would make the gradient NaN, and an empty interval its logarithm's.
+        a, b = (
+            (end.double().clamp(-_FAR, _FAR) - product.mean) / product.stddev for end in (low, high)
+        )
+        is_empty, is_upper = b <= a, a + b > 0
+        near, far = torch.where(is_upper, -a, b), torch.where(is_upper, -b, a)
+        log_near, log_far = (torch.special.log_ndtr(end.clamp(-_FAR, _FAR)) for end in (near, far))
+        log_ratio = (log_far - log_near).masked_fill(is_empty, -1)
+        return (log_near + (-log_ratio.expm1()).log()).masked_fill(is_empty, -math.inf)

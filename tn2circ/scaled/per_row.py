@@ -101,6 +101,13 @@ class RowScaled:
         marks = None if self.marks is None else self.marks[folds]
         return RowScaled(gather(self.mantissa), marks, self.low, self.high)
 
+    def where(self, condition: Tensor, other: "RowScaled") -> "RowScaled":
+        """Return these numbers in the rows where `condition`, (fold, row, 1), holds."""
+        mantissa, marks = self.mantissa.where(condition, other.mantissa), None
+        if self.marks is not None or other.marks is not None:
+            marks = self._all_marks().where(condition, other._all_marks())
+        return RowScaled(mantissa, marks, min(self.low, other.low), max(self.high, other.high))
+
     def conj(self) -> "RowScaled":
         return RowScaled(self.mantissa.conj(), self.marks, self.low, self.high)
 

@@ -72,6 +72,11 @@ class UnitScaled:
     def pick(self, gather: Callable[[Tensor], Tensor], folds: Tensor) -> "UnitScaled":
         return self.move(gather)
 
+    def where(self, condition: Tensor, other: "UnitScaled") -> "UnitScaled":
+        """Return these numbers in the rows where `condition`, (fold, row, 1), holds."""
+        mantissa = self.mantissa.where(condition, other.mantissa)
+        return UnitScaled(mantissa, self.exponent.where(condition, other.exponent))
+
     def conj(self) -> "UnitScaled":
         return UnitScaled(self.mantissa.conj(), self.exponent)
 

@@ -1,1 +1,22 @@
-"""Fused CPU kernels for chains. Importing this package imports numba."""
+"""Fused CPU kernels for chains. Importing this package imports numba.
+
+`walk`, `gram` and `draw` hold the compiled arithmetic. `amplitudes`, `norms` and `samples`
+take torch tensors to them, and split the work over threads.
+"""
+
+from tn2circ.engine.kernels.amplitudes import add_value_gradients, values
+from tn2circ.engine.kernels.norms import differentiate_masses, masses, state_shares
+from tn2circ.engine.kernels.packed import PackedChain
+from tn2circ.engine.kernels.samples import draw_after, draw_isometric, draw_weighted
+
+__all__ = [
+    "PackedChain",
+    "add_value_gradients",
+    "differentiate_masses",
+    "draw_after",
+    "draw_isometric",
+    "draw_weighted",
+    "masses",
+    "state_shares",
+    "values",
+]

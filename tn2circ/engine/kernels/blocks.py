@@ -38,8 +38,8 @@ Array = np.ndarray
 
 # The columns of a table of sites. A site is STATES matrices of DEPTH rows, from OFFSET on,
 # that use WIDTH of their PITCH entries. COLUMN is its variable, or -1. SOURCE is where its
-# core starts among the unpacked ones.
-OFFSET, STATES, DEPTH, WIDTH, PITCH, COLUMN, SOURCE = range(7)
+# core starts among the unpacked ones, and SLOT where its states start among a row's weights.
+OFFSET, STATES, DEPTH, WIDTH, PITCH, COLUMN, SOURCE, SLOT = range(8)
 TILE = 4  # rows that share each load of a matrix
 _GROWTH = 16  # bits by which a product of rescaled operands can exceed 1
 

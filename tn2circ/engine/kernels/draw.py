@@ -1,4 +1,4 @@
-"""Samples from a chain of isometries."""
+"""Samples from a chain of isometries, and from any chain whose Gram matrices are known."""
 
 import math
 
@@ -9,13 +9,38 @@ from tn2circ.engine.kernels.blocks import (
     DEPTH,
     OFFSET,
     PITCH,
+    SLOT,
     STATES,
     TILE,
+    WIDTH,
     Array,
+    Pointer,
     chosen_rows,
+    matmul,
     multiply_rows,
+    rescale,
 )
-from tn2circ.engine.kernels.vectors import at, filled, helper, kernel, lanes, load, store, total
+from tn2circ.engine.kernels.gram import Record, scale_matrix, split_weight
+from tn2circ.engine.kernels.vectors import (
+    ZERO_EXPONENT,
+    at,
+    filled,
+    helper,
+    inlined,
+    kernel,
+    lanes,
+    load,
+    store,
+    total,
+)
+
+
+@inlined
+def _dot(a: Pointer, b: Pointer, size: int) -> float:
+    sums = filled(a, 0)
+    for k in range(0, size, lanes(a)):
+        sums = sums + load(a, k) * load(b, k)
+    return total(sums)
 
 
 @helper
@@ -59,14 +84,8 @@ def draw(
                     rows = chosen_rows(at(vectors, 0), stride, pending, position, count)
                     multiply_rows(out, rows, np.int64(1), matrix, depth, pitch)
                     for k in range(min(TILE, count - position)):
-                        row, branch, squares = (
-                            pending[position + k],
-                            at(out, k * pitch),
-                            filled(out, 0),
-                        )
-                        for j in range(0, pitch, lanes(out)):
-                            squares = squares + load(branch, j) * load(branch, j)
-                        probability = total(squares)
+                        row, branch = pending[position + k], at(out, k * pitch)
+                        probability = _dot(branch, branch, pitch)
                         if mass[row] >= probability:
                             mass[row] -= probability
                             pending[kept], kept = row, kept + 1
@@ -81,3 +100,70 @@ def draw(
                     state = 0
                     for position in range(count):
                         mass[pending[position]] = 0.5
+
+
+@kernel
+def draw_weighted(
+    packed: Array,
+    sites: Array,
+    first: int,
+    weights: Array,
+    right: Record,
+    seed: np.uint64,
+    numbers: Array,
+    vectors: Array,
+    scratch: Array,
+    inverse: Array,
+    samples: Array,
+) -> None:
+    """Draw the sites from `first` on, for the rows `numbers` of `samples`.
+
+    Args:
+        weights: of each state, at its site's SLOT.
+        right: the record of a walk from the end, under these weights.
+        vectors: for each row, its vector so far times the D of that bond. In this gauge a
+            unit that underflows has a negligible probability of ever mattering.
+        scratch: (2, room for all matrices of a site, or for a tile of rows for each state).
+    """
+    (places, grams, scales), (num_rows, stride), one = right, vectors.shape, np.int64(1)
+    scaled, out = at(scratch, 0), at(scratch, scratch.shape[1])
+    allowed = np.empty(sites[:, STATES].max(), np.int64)
+    masses, factors = np.empty((TILE, len(allowed))), np.empty(len(allowed))
+    for number in range(first, len(sites)):
+        site, bond = at(sites, number * sites.shape[1]), len(sites) - 1 - number
+        depth, width, pitch, column = site[DEPTH], site[WIDTH], site[PITCH], site[COLUMN]
+        gram, columns = at(grams, places[bond, 0]), at(scales, places[bond, 1])
+        for i in range(depth):
+            own = scales[places[bond + 1, 1] + i]
+            inverse[i] = own if own == ZERO_EXPONENT else -own
+        count, size, branches = 0, depth * pitch, at(out, TILE * pitch)
+        for state in range(site[STATES]):
+            if weight := weights[site[SLOT] + state]:
+                (factors[count], shift), allowed[count] = split_weight(weight), state
+                matrix = at(packed, site[OFFSET] + state * size)
+                scale_matrix(
+                    at(scaled, count * size), matrix, depth, pitch, at(inverse, 0), columns, shift
+                )
+                count += 1
+        for start in range(0, num_rows, TILE):
+            rows, tile_rows = at(vectors, start * stride), min(TILE, num_rows - start)
+            for k in range(count):
+                branch = at(branches, k * TILE * pitch)
+                matmul(branch, rows, tile_rows, stride, one, at(scaled, k * size), depth, pitch)
+                if count > 1:
+                    matmul(out, branch, tile_rows, pitch, one, gram, width, pitch)
+                    for row in range(tile_rows):
+                        mass = _dot(at(out, row * pitch), at(branch, row * pitch), pitch)
+                        masses[row, k] = abs(mass) * factors[k]  # it is negative only by rounding
+            for row in range(tile_rows):
+                k = 0
+                if count > 1:
+                    whole = 0.0
+                    for j in range(count):
+                        whole = masses[row, j] = whole + masses[row, j]
+                    threshold = whole * _uniform(seed, numbers[start + row] * len(sites) + number)
+                    for j in range(count - 1):
+                        k += masses[row, j] <= threshold
+                rescale(at(rows, row * stride), at(branches, (k * TILE + row) * pitch), pitch)
+                if column >= 0:
+                    samples[numbers[start + row], column] = allowed[k]

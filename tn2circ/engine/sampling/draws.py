@@ -10,8 +10,13 @@ def uniform(count: int, device: torch.device, generator: torch.Generator | None)
     return torch.rand(count, dtype=torch.float64, device=source, generator=generator).to(device)
 
 
+def seed_from(generator: torch.Generator | None) -> int:
+    """Return a seed for the kernels' own random numbers."""
+    return int(uniform(1, torch.device("cpu"), generator).item() * 2**53)
+
+
 def categorical(masses: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Draw a column for each row of `masses`, never one of mass 0."""
-    cumulative = masses.cumsum(1, dtype=torch.float64)
-    threshold = uniform(len(masses), masses.device, generator)[:, None] * cumulative[:, -1:]
-    return (cumulative[:, :-1] <= threshold).sum(1)
+    """Draw an index on the last axis of `masses`, never one of mass 0."""
+    cumulative = masses.cumsum(-1, dtype=torch.float64)
+    draws = uniform(masses[..., 0].numel(), masses.device, generator).view(*masses.shape[:-1], 1)
+    return (cumulative[..., :-1] <= draws * cumulative[..., -1:]).sum(-1)

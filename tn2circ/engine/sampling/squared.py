@@ -9,7 +9,7 @@ from torch import Tensor
 from tn2circ.engine import chain
 from tn2circ.engine.regions import find_regions
 from tn2circ.engine.sampling.canonical import Fork, States, canonical_form
-from tn2circ.engine.sampling.draws import categorical, uniform
+from tn2circ.engine.sampling.draws import categorical, seed_from
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.expressions import Expression
 from tn2circ.limits import chunks
@@ -30,20 +30,19 @@ class SquaredSampler:
         if (shapes := self._shapes) is not None:
             work = len(samples) * int(shapes.prod(1).sum())
             if chain.suits_kernels(shapes[1:], snapshot, work):
-                seed = int(uniform(1, samples.device, generator).item() * 2**53)
-                self._kernels.draw(samples, seed)
+                chain.kernels().draw_isometric(self._packed, samples, seed_from(generator))
                 return
         for rows in chunks(len(samples), self._values_per_row * snapshot.dtype.itemsize):
             start = samples.new_ones((len(samples[rows]), 1), dtype=snapshot.dtype)
             _descend(self._root, start, samples[rows], generator, wants_values=False)
 
     @functools.cached_property
-    def _kernels(self) -> "chain.PackedChain":
+    def _packed(self) -> "chain.PackedChain":
         assert self._shapes is not None
         sizes, cores = self._shapes.prod(1), [fork.tensors[0].flatten() for fork in self._path]
         variables = [-1, *(fork.side.variable for fork in self._path[1:])]  # type: ignore[union-attr]
         layout = np.column_stack([sizes.cumsum() - sizes, self._shapes, np.array(variables)])
-        return chain.pack(torch.cat(cores), layout)
+        return chain.kernels().PackedChain(torch.cat(cores), layout)
 
 
 def _path(fork: Fork | None) -> list[Fork]:

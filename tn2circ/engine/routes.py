@@ -1,0 +1,117 @@
+"""The ways to compute a job on a chain. Each declines, with None or False, what a plan does better."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tn2circ.engine.chain import Chain, chain_of, kernels
+from tn2circ.engine.store import Snapshot
+from tn2circ.graph.expressions import Expression, Integral, Marginal, Square
+from tn2circ.graph.nodes import Partial
+from tn2circ.limits import chunks
+from tn2circ.scaled import UnitScaled
+
+
+class Vectors:
+    """A vector for each row: amplitudes, and a monotone chain's sums."""
+
+    def __init__(self, chain: Chain, snapshot: Snapshot, x: Tensor) -> None:
+        self.chain, self._snapshot, self._x = chain, snapshot, x
+        self.work = chain.row_work * len(x)
+
+    def forward(self) -> UnitScaled | None:
+        if packed := self.chain.packed(self._snapshot, self.work):
+            return kernels().values(packed, self._x)
+        short = self.chain.short(self._snapshot)
+        return short.values(self._x) if short else None
+
+    def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
+        if packed := self.chain.packed(self._snapshot, self.work, is_gradient=True):
+            self.chain.pull_back(
+                self._snapshot,
+                gradients,
+                lambda gradient: kernels().add_value_gradients(packed, self._x, adjoint, gradient),
+            )
+        return bool(packed)
+
+
+class Grams:
+    """A Gram matrix for each row: the squared norm under its evidence, or under none."""
+
+    def __init__(
+        self, chain: Chain, snapshot: Snapshot, x: Tensor, evidence: Partial | None
+    ) -> None:
+        self.chain, self._snapshot, self._x, self._evidence = chain, snapshot, x, evidence
+        self.work = chain.gram_work * len(x)
+
+    def forward(self) -> UnitScaled | None:
+        if packed := self.chain.packed(self._snapshot, self.work):
+            parts = [kernels().masses(packed, self._weights(rows)) for rows in self._chunks()]
+            return UnitScaled.cat(parts)
+        short = None if self._evidence else self.chain.short(self._snapshot)
+        return short.squared_norm() if short else None
+
+    def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
+        packed, evidence = self.chain.packed(self._snapshot, self.work, True), self._evidence
+        wants_x = evidence and evidence.width and len(gradients) > len(self._snapshot.flats)
+
+        def add(gradient: Tensor) -> None:
+            for rows in self._chunks():
+                arguments = packed, self._weights(rows), adjoint[rows], gradient
+                slopes = kernels().differentiate_masses(*arguments, wants_slopes=bool(wants_x))
+                if evidence and wants_x:
+                    is_allowed = self.chain.state_weights(self._x[rows], evidence, is_soft=False)
+                    target = gradients[-1][rows, evidence.first :].unflatten(
+                        1, (-1, evidence.width)
+                    )
+                    self._scatter(np.where(is_allowed > 0, slopes, 0), target)
+
+        if packed:
+            self.chain.pull_back(self._snapshot, gradients, add)
+        return bool(packed)
+
+    def posteriors(self, inverse_mass: UnitScaled, probabilities: Tensor) -> bool:
+        """Add each state's probability to `probabilities`, (row, variable, state)."""
+        if packed := self.chain.packed(self._snapshot, 3 * self.work):
+            for rows in self._chunks():
+                weights = self._weights(rows)
+                shares = kernels().state_shares(packed, weights, inverse_mass[rows])
+                self._scatter(shares, probabilities[rows])
+        return bool(packed)
+
+    def _chunks(self) -> list[slice]:
+        return chunks(len(self._x), 64 * int(self.chain.shapes[:, 1].sum()))
+
+    def _weights(self, rows: slice) -> np.ndarray:
+        if self._evidence is None:
+            return np.ones((1, self.chain.shapes[:, 1].sum()))
+        return self.chain.state_weights(self._x[rows], self._evidence)
+
+    def _scatter(self, values: np.ndarray, target: Tensor) -> None:
+        variables, states = self.chain.slots()
+        used = variables >= 0
+        index = (slice(None), torch.from_numpy(variables[used]), torch.from_numpy(states[used]))
+        target[index] += torch.from_numpy(values[:, used]).to(target.dtype)
+
+
+def chain_route(expression: Expression, snapshot: Snapshot, x: Tensor) -> Vectors | Grams | None:
+    """Return the route for a chain's values, or for its sum or squared norm over whole rows."""
+    base, is_squared, evidence = expression, False, None
+    if isinstance(expression, Integral) and not expression.num_states:
+        is_squared = isinstance(expression.operand, Square)
+        base = expression.operand.operand if is_squared else expression.operand
+    elif isinstance(expression, Marginal) and expression.is_all_mixed:
+        base, is_squared, evidence = expression.operand, expression.is_squared, expression.evidence
+    if is_squared or base is expression:
+        chain = chain_of(base, snapshot)
+        if chain is None:
+            return None
+        return Grams(chain, snapshot, x, evidence) if is_squared else Vectors(chain, snapshot, x)
+    if (evidence and evidence.width) or snapshot.device.type != "cpu":
+        return None
+    chain = chain_of(base, snapshot, "each and sum" if evidence else "sum")
+    if chain is None:
+        return None
+    return Vectors(chain, snapshot, chain.with_missing_states(x) if evidence else x)

@@ -1,0 +1,98 @@
+"""The parts of a graph that are chains: each node a weight, a discrete leaf and the one before."""
+
+from typing import NamedTuple
+
+from tn2circ.graph.nodes import Einsum, Graph, Node, OneHot, Operand, Weight, operands_of
+
+_MAX_INFLATION = 8  # of the parameters, when tables are multiplied into cores
+
+
+class Site(NamedTuple):
+    """A node of a chain, whose core is `einsum("{weight_axes},s{leaf_axis}->lsr", weight, table)`.
+
+    A table of None is the identity, and k is the leaf's unit unless that is also l or r.
+    """
+
+    weight: Node
+    table: Node | None
+    weight_axes: str
+    leaf_axis: str
+    shape: tuple[int, int, int]  # (left, state, right)
+    variable: int  # -1 if there is no leaf
+    previous: int  # the node before it, or -1
+
+
+def find_chains(graph: Graph) -> dict[int, Site]:
+    """Return each node that ends a chain, with its own site."""
+    sites: dict[int, Site] = {}
+    for number, node in enumerate(graph):
+        if isinstance(node.op, Einsum) and len(node.inputs) <= 3:
+            site = _site(graph, node)
+            if site and (site.previous < 0 or site.previous in sites):
+                sites[number] = site
+    return sites
+
+
+def sites_to(chains: dict[int, Site], end: int) -> list[Site] | None:
+    """Return the sites of the chain that ends at a node, if its cores are worth making."""
+    if end not in chains:
+        return None
+    sites = [chains[end]]
+    while sites[-1].previous >= 0:
+        sites.append(chains[sites[-1].previous])
+    arrays = [site.weight.op for site in sites] + [site.table.op for site in sites if site.table]
+    size = sum([left * states * right for left, states, right in (site.shape for site in sites)])
+    is_compact = size <= _MAX_INFLATION * sum([op.num_units for op in arrays])
+    return sites[::-1] if is_compact and len({op.store for op in arrays}) == 1 else None
+
+
+def _site(graph: Graph, node: Node) -> Site | None:
+    op, operands = node.op, operands_of(node)
+    weights = [operand for operand in operands if type(graph[operand.node].op) is Weight]
+    factors = [operand for operand in operands if operand not in weights]
+    if len(weights) != 1 or not factors or any(op.conjugated):
+        return None
+    # Of two leaves, an indicator can only be this site's; a table can also start the chain.
+    factors.sort(key=lambda o: (type(graph[o.node].op) is OneHot, bool(_leaf(graph, o))))
+    leaf = _leaf(graph, factors[-1])
+    own = factors.pop() if leaf else None
+    if len(factors) > 1:
+        return None
+    roles = {"k": own.labels if own else (), "l": factors[0].labels if factors else ()}
+    roles["r"] = op.output
+    axes, sizes = {}, {}
+    for letter, labels in roles.items():
+        if len(long := [label for label in labels if op.sizes[label] > 1]) > 1:
+            return None
+        if long and axes.get(long[0]) == "l":
+            return None
+        axes.update(dict.fromkeys(long, letter))
+        sizes[letter] = op.sizes[long[0]] if long else 1
+    weight_axes = "".join([axes[label] for label in weights[0].labels if label in axes])
+    leaf_axis = next((axes[label] for label in roles["k"] if label in axes), "k")
+    if set(weight_axes) != set(axes.values()):
+        return None
+    weight_axes = _with_unit_axes(weight_axes, leaf_axis)
+    indicator, table = leaf or (Node(OneHot(1)), None)
+    shape = (sizes["l"], indicator.op.num_units, sizes["r"])
+    previous = factors[0].node if factors else -1
+    weight = graph[weights[0].node]
+    return Site(weight, table, weight_axes, leaf_axis, shape, indicator.index, previous)
+
+
+def _with_unit_axes(axes: str, leaf_axis: str) -> str:
+    """Add the axes of size 1, in the order of a core if the others allow it."""
+    usual = "lkr" if leaf_axis == "k" else "lr"
+    if axes == "".join([letter for letter in usual if letter in axes]):
+        return usual
+    return axes + "".join([letter for letter in usual if letter not in axes])
+
+
+def _leaf(graph: Graph, operand: Operand) -> tuple[Node, Node | None] | None:
+    """Return the indicator of an observed leaf, and its table (state, unit) if it has one."""
+    node, table = graph[operand.node], None
+    if type(op := node.op) is Einsum and op.inputs == ((0,), (0, 1)) and op.output == (1,):
+        node, table = (graph[k] for k in node.inputs)
+        if type(table.op) is not Weight or any(op.conjugated):
+            return None
+    return (node, table) if type(node.op) is OneHot and not node.op.evidence else None
