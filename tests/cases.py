@@ -4,10 +4,11 @@ A builder gets a function that draws arrays, and returns a source with its
 dense values (*states, output). Sizes are unequal and nothing is symmetric.
 """
 
+import pytest
 import torch
 
 import tn2circ as t2c
-from tests.reference import all_rows, naive_cp, naive_train, naive_tucker, naive_values
+from tests.reference import DTYPES, all_rows, naive_cp, naive_train, naive_tucker, naive_values
 from tn2circ.layers import Hadamard, Kronecker, Sum
 from tn2circ.leaves import Indicator, Table
 
@@ -175,3 +176,23 @@ def unstructured(draw):
     a, b, c, d = tables(draw, 2, 2, 2, 2)
     first = Hadamard(mix(draw, 2, Hadamard(a, b)), mix(draw, 2, Hadamard(c, d)))
     return by_hand(mix(draw, 1, first, Kronecker(mix(draw, 3, Hadamard(a, c, d)), b)))
+
+
+dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+ONE_OUTPUT = [name for name in BUILDERS if build(name, torch.float64)[1].shape[-1] == 1]
+MODELS = [
+    pytest.param(kind, name, dtype, id=f"{kind.__name__}-{name}-{str(dtype)[6:]}")
+    for kind, names, kinds in [
+        (t2c.Squared, STRUCTURED, DTYPES),
+        (t2c.Monotone, ONE_OUTPUT, DTYPES[:2]),
+    ]
+    for name in names
+    for dtype in kinds
+]
+models = pytest.mark.parametrize(("kind", "name", "dtype"), MODELS)
+
+
+def build_model(kind, name, dtype):
+    """Return a model and its dense mass."""
+    circuit, dense = build(name, dtype, monotone=kind is t2c.Monotone)
+    return kind(circuit), dense[..., 0] if kind is t2c.Monotone else dense.abs().square().sum(-1)

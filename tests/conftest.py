@@ -38,5 +38,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(chain, "_MAX_SHORT_CORE", 0)
     monkeypatch.setattr(passes, "_SMALL_STEP", 0)
     if request.param == "per-unit":
-        monkeypatch.setattr(passes, "_tiers", lambda _, s, *__: [Tier(UnitScaled, double(s.dtype))])
+        monkeypatch.setattr(
+            passes, "choose_tiers", lambda _, s, *__: [Tier(UnitScaled, double(s.dtype))]
+        )
     return request.param

@@ -91,7 +91,7 @@ def assert_near(actual, expected, dtype=torch.float64):
         assert error <= tolerance * expected.abs().max()
 
 
-def assert_fits(samples, joint):
+def assert_fits(samples, joint, level=1e-4):
     """Fail unless samples pass a chi-squared test against a table of probabilities."""
     index = functools.reduce(
         lambda total, k: total * joint.shape[k] + samples[:, k], range(joint.ndim), 0
@@ -104,4 +104,4 @@ def assert_fits(samples, joint):
         torch.cat([t[~is_rare], t[is_rare].sum()[None]]) for t in (counts, expected)
     )
     statistic = ((counts - expected).square() / expected.clamp(min=10)).sum()
-    assert stats.chi2.sf(statistic.item(), len(counts) - 1) > 1e-4
+    assert stats.chi2.sf(statistic.item(), len(counts) - 1) > level

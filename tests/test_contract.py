@@ -8,27 +8,8 @@ import torch
 from torch.func import functional_call
 
 import tn2circ as t2c
-from tests.cases import BUILDERS, STRUCTURED, build
-from tests.reference import DTYPES, all_rows, assert_fits, assert_near
-
-dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
-ONE_OUTPUT = [name for name in BUILDERS if build(name, torch.float64)[1].shape[-1] == 1]
-MODELS = [
-    pytest.param(kind, name, dtype, id=f"{kind.__name__}-{name}-{str(dtype)[6:]}")
-    for kind, names, kinds in [
-        (t2c.Squared, STRUCTURED, DTYPES),
-        (t2c.Monotone, ONE_OUTPUT, DTYPES[:2]),
-    ]
-    for name in names
-    for dtype in kinds
-]
-models = pytest.mark.parametrize(("kind", "name", "dtype"), MODELS)
-
-
-def build_model(kind, name, dtype):
-    """Return a model and its dense mass."""
-    circuit, dense = build(name, dtype, monotone=kind is t2c.Monotone)
-    return kind(circuit), dense[..., 0] if kind is t2c.Monotone else dense.abs().square().sum(-1)
+from tests.cases import BUILDERS, MODELS, ONE_OUTPUT, STRUCTURED, build, build_model, dtypes, models
+from tests.reference import all_rows, assert_fits, assert_near
 
 
 def flat(dense):

@@ -33,7 +33,8 @@ def as_tensor(array: ArrayLike, name: str) -> Tensor:
             "Pass a torch tensor, a numpy array or nested lists of numbers."
         )
     # torch takes neither read-only, byte-swapped nor negatively strided arrays.
-    if not (values.flags.writeable and values.dtype.isnative and values.flags.c_contiguous):
+    is_forward = all(stride >= 0 and stride % values.itemsize == 0 for stride in values.strides)
+    if not (values.flags.writeable and values.dtype.isnative and is_forward):
         values = values.astype(values.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(values)
 
@@ -105,11 +106,28 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     """Return `value` as an int of at least `minimum`."""
     try:
         count = operator.index(value)
+        if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
+            raise TypeError
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}.") from None
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {count}.")
     return count
+
+
+def is_sequence(value: Any) -> bool:
+    """Return whether a value holds several numbers, which an array without axes does not."""
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+
+
+def device_of(generator: torch.Generator | None) -> torch.device | None:
+    """Return the device that a `generator=` argument draws on, if there is one."""
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(
+            f"generator must be a torch.Generator, not a {type(generator).__module__} object. "
+            "Use torch.Generator().manual_seed(seed)."
+        )
+    return generator.device if generator else None
 
 
 def as_finite(value: Any, name: str) -> float:
@@ -124,5 +142,4 @@ def random_normal(
     shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator | None
 ) -> Tensor:
     """Return standard normal draws, on the generator's device if there is one."""
-    device = generator.device if generator else None
-    return torch.randn(tuple(shape), dtype=dtype, device=device, generator=generator)
+    return torch.randn(tuple(shape), dtype=dtype, device=device_of(generator), generator=generator)

@@ -1,7 +1,7 @@
 """The inner layers from which circuits are built by hand.
 
 A layer is a vector of units over a scope of variables. Layers only describe a
-circuit: `Circuit(layer)` copies their arrays, and ties any array passed twice.
+circuit, with copies of their arrays. `Circuit(layer)` ties any array passed twice, unchanged.
 """
 
 import math
@@ -14,7 +14,7 @@ from tn2circ.arrays import ArrayLike, as_parameter, check_axes
 
 
 class Array(NamedTuple):
-    """A layer's parameter, with the object that the user passed, whose identity ties it."""
+    """A copy of a layer's parameter, with the object that the user passed, whose identity ties it."""
 
     values: Tensor
     source: object
@@ -22,7 +22,7 @@ class Array(NamedTuple):
 
     @classmethod
     def of(cls, array: ArrayLike, name: str) -> "Array":
-        values = as_parameter(array, name)
+        values = as_parameter(array, name).clone()
         # Python shares equal constants behind the user's back, so only real arrays tie.
         return cls(values, array if isinstance(array, Tensor | np.ndarray) else values, name)
 

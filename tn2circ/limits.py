@@ -43,8 +43,8 @@ def check_size(what: str, shape: Iterable[int], itemsize: int, remedy: str = "")
     needed, limit = _log2_bytes(shape, itemsize), math.log2(_limit.get())
     if needed > limit:
         raise TooLargeError(
-            f"{what} needs {format_bytes(needed)}, but the memory limit is "
-            f"{format_bytes(limit)}. {remedy}{' ' if remedy else ''}"
+            f"{what} needs {_format_log2(needed)}, but the memory limit is "
+            f"{_format_log2(limit)}. {remedy}{' ' if remedy else ''}"
             "To raise the limit, call it inside `with tn2circ.memory_limit(num_bytes):`."
         )
 
@@ -66,7 +66,11 @@ def _log2_bytes(shape: Iterable[int], itemsize: int) -> float:
     return math.fsum(math.log2(size) if size else -math.inf for size in (*shape, itemsize))
 
 
-def format_bytes(log2_bytes: float) -> str:
+def format_size(num_bytes: int) -> str:
+    return _format_log2(math.log2(max(1, num_bytes)))
+
+
+def _format_log2(log2_bytes: float) -> str:
     if log2_bytes >= 60:
         return f"about 10^{log2_bytes * math.log10(2):.0f} bytes"
     power = max(0, int(log2_bytes // 10))

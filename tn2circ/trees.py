@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from tn2circ.arrays import as_count
+from tn2circ.arrays import as_count, device_of
 
 Tree: TypeAlias = int | tuple["Tree", ...]
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def balanced(n: int) -> Tree:
 
 def random(n: int, *, generator: torch.Generator | None = None) -> Tree:
     """Return a balanced binary tree over n variables in a random order."""
-    device = generator.device if generator else "cpu"
+    device = device_of(generator) or "cpu"
     return _halve(torch.randperm(as_count(n, "n"), generator=generator, device=device).tolist())
 
 

@@ -99,6 +99,24 @@ def test_an_array_passed_twice_is_one_parameter_and_none_is_aliased():
     assert circuit([1, 1]).tolist() == [9, 35]
 
 
+def test_a_refilled_buffer_gives_each_layer_its_own_values():
+    buffer, leaves = np.empty((2, 1)), []
+    for variable in range(3):
+        buffer[:] = variable + 1
+        leaves.append(Table(variable, buffer))
+    buffer[:] = 0
+    assert t2c.Circuit(Hadamard(*leaves))([0, 0, 0]) == 6
+
+
+def test_many_states_need_no_square_matrix():
+    cores = [torch.rand(1, 50_000, 2), torch.rand(2, 50_000, 1)]
+    with t2c.memory_limit(2**27):
+        for kind in (t2c.Squared, t2c.Monotone):
+            assert kind(t2c.TensorTrain(cores)).sample(2).shape == (2, 2)
+        assert t2c.Squared(t2c.Circuit(Table(0, cores[0][0]))).sample(2).shape == (2, 1)
+        assert not t2c.to_circuit(t2c.TensorTrain(cores)).is_deterministic
+
+
 def test_dtypes_are_promoted():
     layer = Sum(torch.ones(1, 2, dtype=torch.complex64), Table(0, torch.ones(3, 2).double()))
     assert t2c.Circuit(layer).dtype == torch.complex128

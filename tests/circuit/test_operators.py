@@ -5,7 +5,7 @@ import tn2circ as t2c
 from tests.cases import build
 from tests.reference import all_rows, assert_near, naive_square_train, random_cores
 from tn2circ.layers import Hadamard, Sum
-from tn2circ.leaves import Table
+from tn2circ.leaves import Indicator, Table
 
 
 def on(tree, num_states=2, **options):
@@ -81,6 +81,17 @@ def test_a_missing_property_is_named():
 def test_bad_variables_are_named(variables, message):
     with pytest.raises(ValueError, match=message):
         t2c.integrate(on((0, 1, 2)), variables)
+
+
+def test_a_product_that_is_only_a_weight_integrates():
+    product = t2c.multiply(t2c.Circuit(Indicator(0, 2)), t2c.Circuit(Table(0, [[1, 2], [3, 4]])))
+    assert t2c.integrate(product)().tolist() == [1, 2, 3, 4]
+
+
+def test_a_mask_is_no_list_of_variables():
+    with pytest.raises(TypeError, match="integer, not True"):
+        t2c.integrate(on((0, 1)), [True, False])
+    assert t2c.integrate(on((0, 1)), torch.tensor(1)).scope == {0}
 
 
 def test_a_network_is_no_operand():

@@ -46,6 +46,11 @@ def test_batch_axes_come_first(batch, route):
     assert several(x).shape == several.slog(x)[1].shape == (*batch, 5)
 
 
+def test_a_flipped_axis_of_size_one_is_ordinary():
+    circuit = t2c.to_circuit(t2c.TensorTrain([np.flip(np.array([[[2.0], [3.0]]]), 0)]))
+    assert circuit(np.array([[1]])[::-1]).tolist() == [3]
+
+
 def test_an_empty_list_is_an_empty_batch():
     assert t2c.Squared(t2c.TensorTrain.random([2, 3], 2)).log_prob([]).shape == (0,)
 

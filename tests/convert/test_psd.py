@@ -78,6 +78,23 @@ def test_a_zero_matrix_has_no_mass():
     assert not t2c.to_psd(model).matrix.any()
 
 
+def test_a_model_converts_only_if_its_mass_is_one():
+    circuit = t2c.Circuit(Sum([[1, 2]], Gaussian(0, [0, 1], 1.0)))
+    with pytest.raises(ValueError, match="sum of squares"):
+        t2c.to_psd(t2c.Monotone(circuit))
+    with pytest.raises(ValueError, match="has others"):
+        t2c.to_psd(t2c.Squared(t2c.square(circuit)))
+
+
+def test_matrices_as_people_compute_them_are_accepted():
+    anchors = torch.linspace(0, 3, 30, dtype=torch.float64)[:, None]
+    inverse = torch.linalg.inv((-((anchors - anchors.T) ** 2) / 2).exp() + 1e-6 * torch.eye(30))
+    low_rank = torch.randn(30, 2)
+    for matrix in (inverse, low_rank @ low_rank.T):
+        model = t2c.PSDModel(matrix, anchors)
+        assert_near(t2c.PSDModel(model.matrix, model.anchors).matrix, matrix, matrix.dtype)
+
+
 def test_other_leaves_are_refused():
     with pytest.raises(ValueError, match="variable 0 range from 1 to 2"):
         t2c.to_psd(t2c.Circuit(Gaussian(0, [0, 1], [1, 2])))

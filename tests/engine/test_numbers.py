@@ -9,30 +9,13 @@ from hypothesis import strategies as st
 
 import tn2circ as t2c
 from tests.reference import all_rows, assert_fits, assert_near, naive_train, random_cores
+from tests.trains import closed, diagonal, ghz, ones
 from tn2circ.layers import Hadamard, Kronecker, Sum
 from tn2circ.leaves import Gaussian, Table
 
 LN2 = math.log(2)
 precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
 long_routes = pytest.mark.parametrize("route", ["plan", "kernels"], indirect=True)
-
-
-def ones(n, d, value=1.0):
-    return t2c.TensorTrain(torch.full((n, 1, d, 1), value))
-
-
-def closed(cores):
-    """Return the train of square cores between all-ones boundary vectors."""
-    first, *middle, last = cores
-    return t2c.TensorTrain([first.sum(0, keepdim=True), *middle, last.sum(2, keepdim=True)])
-
-
-def diagonal(*per_state, dtype):
-    return torch.diag_embed(torch.tensor(per_state, dtype=dtype)).transpose(0, 1)
-
-
-def ghz(n, dtype=torch.float64):
-    return closed([diagonal([1, 0], [0, 1], dtype=dtype)] * n)
 
 
 @long_routes
@@ -188,6 +171,40 @@ def test_a_bad_gauge_changes_nothing(dtype, bits, route):
     assert_near(train.dense(), dense, dtype)
     assert_near(model.log_prob(all_rows(dense.shape)).exp(), mass.flatten() / mass.sum(), dtype)
     assert_fits(model.sample(20_000), mass)
+
+
+def test_a_zero_in_the_batch_spoils_no_gradient_of_a_square(route):
+    model = t2c.Squared(ghz(2))
+    model.mass([[0, 0], [0, 1]]).sum().backward()
+    assert [core.sum().item() for core in gradient_cores(model.circuit)] == [2, 2]
+
+
+@pytest.mark.parametrize("size", [100, 0.01])
+def test_a_zero_value_has_its_true_gradient_at_any_scale(size, route):
+    core = torch.tensor([[[size], [0]]], dtype=torch.float64)
+    circuit = t2c.to_circuit(t2c.TensorTrain([core] * 200, log_scale=-200 * math.log(size)))
+    circuit([1] + [0] * 199).backward()
+    assert_near(circuit.store.weights.grad, [0, 1 / size] + [0] * 398)
+
+
+@long_routes
+def test_the_zeros_of_a_monotone_model_have_no_gradient(route):
+    core = diagonal([0.9, 0.1], [0.1, 0.9], dtype=torch.float32)
+    model = t2c.Monotone(closed([core] * 100))
+    model.log_prob([0] * 50 + [1] * 50).backward()
+    (weights,) = model.parameters()
+    assert weights.grad.isfinite().all() and not weights.grad[weights == 0].any()
+
+
+def test_samples_of_a_wide_product_survive_cancellation():
+    factors, weights = 1 + 3e-7 * torch.randn(2, 40, 100).double(), torch.randn(100).double()
+    cp = t2c.CP(factors, weights - weights.mean())
+    assert_fits(t2c.Squared(cp).sample(50_000), cp.dense().square())
+
+
+def test_a_tail_beyond_any_exponent_is_still_right():
+    model = t2c.Squared(t2c.Circuit(Sum([[1, 2]], Gaussian(0, [0, 1], [1, 2]))))
+    assert model.log_prob([1e150]).item() == pytest.approx(-2.5e299)
 
 
 def log_space(weights, tree, x):

@@ -61,3 +61,33 @@ def test_work_that_cannot_fit_is_refused_before_it_starts():
         t2c.TooLargeError, match=r"GiB, but the memory limit is 4 GiB.*memory_limit"
     ):
         t2c.integrate(fourth_power)()
+
+
+def operations(model, observed):
+    return model.plan(10_000, observed).operations / 10_000
+
+
+@pytest.mark.parametrize("route", ["plan"], indirect=True)
+def test_either_missing_end_of_a_chain_costs_only_a_vector(route):
+    model, sites = t2c.Squared(t2c.TensorTrain.random([2] * 40, 32)), torch.arange(40)
+    for observed in (sites < 20, sites >= 20):
+        assert operations(model, observed) < operations(model, None)
+    assert operations(model, torch.rand(5, 40) < 0.5) > 20 * operations(model, None)
+
+
+def test_a_missing_patch_of_an_image_costs_no_matrix_per_layer():
+    model = t2c.Squared(t2c.random_circuit(t2c.trees.quad(8, 8), units=32, num_states=2))
+    observed = torch.ones(8, 8, dtype=torch.bool)
+    observed[2:4, 4:6] = False
+    assert operations(model, observed.flatten()) < 1.1 * operations(model, None)
+
+
+def test_a_plan_prints_its_contractions_and_follows_the_budget():
+    model = t2c.Squared(t2c.random_circuit(t2c.trees.balanced(8), units=16, num_states=3))
+    plan = model.plan(100_000)
+    assert "a,ab->b a=16 b=16" in str(plan) and "multiply-adds, peak memory" in str(plan)
+    assert plan.operations == 100_000 * (8 * 16 + 7 * 16 + 6 * 256 + 16)
+    with t2c.memory_budget(2**20):
+        small = model.plan(100_000)
+    assert small.peak_memory <= 2**20 < plan.peak_memory and small.chunk_size < plan.chunk_size
+    assert "chain kernels" in str(t2c.Squared(t2c.TensorTrain.random([2] * 99, 4)).plan(1))

@@ -12,6 +12,7 @@ from tests.reference import DTYPES, all_rows, assert_fits, assert_near, naive_va
 from tn2circ.engine.sampling import canonical
 from tn2circ.layers import Hadamard, Kronecker, Sum
 from tn2circ.leaves import Indicator, Table
+from tn2circ.models import masses
 
 
 @st.composite
@@ -115,3 +116,27 @@ def test_wide_hadamard_layers_sample_in_factored_form(monkeypatch):
     layer = Sum(torch.randn(1, 7), Hadamard(node(a, b), node(c, d), e))
     mass = naive_values(layer, all_rows([5, 6, 9, 5, 2])).abs().square().view(5, 6, 9, 5, 2)
     assert_fits(t2c.Squared(t2c.Circuit(layer)).sample(200_000), mass)
+
+
+@given(st.data())
+def test_queries_under_random_masks(monkeypatch, data):
+    monkeypatch.setattr(masses, "_PLANNING_WORK", 0)
+    shape, tree, dtype = setting(data.draw)
+    circuit, dense = random_circuit(data.draw, tree, shape, dtype)
+    model, mass, rows = (
+        t2c.Squared(circuit),
+        dense.abs().square().sum(-1).flatten(),
+        all_rows(shape),
+    )
+    x = rows[torch.multinomial(mass, 2, replacement=True)]
+    columns = st.lists(
+        st.tuples(st.booleans(), st.booleans()), min_size=len(shape), max_size=len(shape)
+    )
+    observed = torch.tensor(data.draw(columns)).T
+    tables = mass * ((rows == x[:, None]) | ~observed[:, None]).all(2)
+    assert_near(model.log_prob(x, observed).exp(), tables.sum(1) / mass.sum())
+    indicators = torch.nn.functional.one_hot(rows).double()
+    expected = torch.einsum("br,rvs->bvs", tables / tables.sum(1, keepdim=True), indicators)
+    assert_near(model.marginals(x, observed), expected)
+    for samples, table in zip(model.sample(3000, x, observed).unbind(1), tables, strict=True):
+        assert_fits(samples, table.view(shape), level=1e-6)

@@ -56,6 +56,8 @@ def test_a_gaussian_mixture_is_normalised():
     model = t2c.Monotone(t2c.Circuit(Sum([[1, 3]], Gaussian(0, [-1, 2], [1, 0.5]))))
     expected = (math.exp(-0.5) + 6 * math.exp(-8)) / (4 * math.sqrt(2 * math.pi))
     assert_near(model.log_prob([0]).exp(), expected)
+    first, *_, last = train(model, [[-1.0], [-0.5]], steps=20, rate=0.05)
+    assert last < first - 1
 
 
 def test_the_scale_is_in_z_but_not_in_probabilities():
@@ -82,6 +84,7 @@ def test_bad_models_are_named():
         (lambda: t2c.Monotone(t2c.Circuit(Table(0, [[1, 1]]))), ValueError, "one output"),
         (lambda: t2c.Monotone(t2c.Squared(positive)), TypeError, "another distribution"),
         (lambda: t2c.Squared(signed).sample(-1), ValueError, "at least 0"),
+        (lambda: t2c.Squared(signed).sample(generator=7), TypeError, "torch.Generator"),
         (lambda: t2c.Squared(signed).sample(1.5), TypeError, "integer"),
         (lambda: t2c.Squared(signed).sample(10**12), t2c.TooLargeError, "several calls"),
     ]:

@@ -62,9 +62,10 @@ class Circuit(nn.Module):
 
         Values beyond the dtype's range become 0 or infinite; `slog` has no such limit.
         """
-        values, whole = self._evaluate(x), round(self.log_scale / LN2)
+        whole = float(round(self.log_scale / LN2))
+        values = self._evaluate(x, -whole)
         mantissa = values.mantissa * math.exp(math.remainder(self.log_scale, LN2))
-        return ldexp(mantissa, finite(values.exponent) + float(whole)).to(self.dtype)
+        return ldexp(mantissa, finite(values.exponent + whole)).to(self.dtype)
 
     def slog(self, x: ArrayLike = None) -> tuple[Tensor, Tensor]:
         """Return the sign or phase of c(x), and log |c(x)|. A zero gives 0 and -inf."""
@@ -133,7 +134,10 @@ class Circuit(nn.Module):
 
         The test is sufficient, not necessary, and only a structured circuit can pass it.
         """
-        return is_deterministic(self.expression, self.snapshot())
+        expression, snapshot = self.expression, self.snapshot()
+        return snapshot.memo(
+            "deterministic", lambda: is_deterministic(expression, snapshot), expression
+        )
 
     @property
     def is_monotone(self) -> bool:
@@ -165,12 +169,12 @@ class Circuit(nn.Module):
         }
         return f"Circuit({', '.join(f'{name}={value}' for name, value in fields.items())})"
 
-    def _evaluate(self, x: ArrayLike) -> UnitScaled:
+    def _evaluate(self, x: ArrayLike, usual_exponent: float = 0.0) -> UnitScaled:
         rows, batch = self.check_rows(x)
         if self.num_outputs > self.columns.count:  # else the result is no larger than `x`
             check_size(
                 "The circuit's output", [len(rows), self.num_outputs], 24, "Pass fewer rows."
             )
-        (values,) = evaluate([self.expression], self.storage, rows)
+        (values,) = evaluate([self.expression], self.storage, rows, usual_exponent)
         shape = (*batch, self.num_outputs) if self.num_outputs > 1 else batch
         return values.move(lambda tensor: tensor.expand(len(rows), -1).reshape(shape))

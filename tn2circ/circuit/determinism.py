@@ -1,5 +1,7 @@
 """A sufficient test that no sum ever has two non-zero terms, from structure and zeros alone."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,8 @@ from tn2circ.engine.regions import find_regions
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.terms import constants
 from tn2circ.graph.expressions import Expression
-from tn2circ.graph.nodes import Density
+from tn2circ.graph.nodes import OneHot
+from tn2circ.limits import check_size
 from tn2circ.scaled import lift
 
 
@@ -24,23 +27,30 @@ def is_deterministic(expression: Expression, snapshot: Snapshot) -> bool:
         return (lift(value(number)).mantissa != 0).to(snapshot.dtype)
 
     regions = find_regions(graph, expression.structure.scopes, snapshot, pattern)
-    overlaps: list[Tensor] = []  # (unit, unit): 1 where two units may both be non-zero
+    # For each region, 1 where two units may both be non-zero; None if they are indicators.
+    overlaps: list[Tensor | None] = []
+    ones = functools.partial(torch.ones, dtype=torch.float64, device=snapshot.device)
     for region in regions:
-        if region.children:
-            parts = [overlaps[child] for child in region.children]
-            parts = [torch.stack(parts).prod(0)] if region.is_hadamard else parts
-        else:
-            parts = [torch.eye(region.num_terms, dtype=torch.float64, device=snapshot.device)]
-            if isinstance(graph[region.leaves[0]].op, Density):
-                parts[0].fill_(1)
-        if region.weight is None:
-            counts = torch.eye(region.num_terms, dtype=torch.float64, device=snapshot.device)
-        else:
-            counts = lift(region.weight).to_tensor(torch.complex128).real.round()
-        reached, is_alive, done = counts, counts.new_ones(1), 1
-        for part in parts:
-            reached = part @ reached.reshape(done, len(part), -1)
-            is_alive, done = torch.outer(is_alive, part.diagonal()).flatten(), done * len(part)
+        parts = [(overlaps[k], regions[k].num_units) for k in region.children]
+        if not parts:
+            size, is_discrete = region.num_terms, isinstance(graph[region.leaves[0]].op, OneHot)
+            parts = [(None if is_discrete else ones(size, size), size)]
+        elif region.is_hadamard:
+            dense = [ones(size).diag() if part is None else part for part, size in parts]
+            parts = [(functools.reduce(torch.mul, dense), region.num_terms)]
+        if region.weight is None and len(parts) == 1:
+            overlaps.append(parts[0][0])
+            continue
+        check_size("The test of determinism", [region.num_units] * 2, 8)
+        weight = ones(region.num_terms).diag() if region.weight is None else region.weight
+        reached = counts = lift(weight).to_tensor(torch.complex128).real.round()
+        is_alive = ones(1)
+        for part, size in parts:
+            if part is not None:
+                reached = part @ reached.reshape(len(is_alive), size, -1)
+            is_alive = torch.outer(
+                is_alive, ones(size) if part is None else part.diagonal()
+            ).flatten()
         pairs = counts.T @ reached.reshape(counts.shape)
         # A unit's terms are disjoint if each overlaps only itself.
         if not torch.equal(pairs.diagonal(), is_alive @ counts):

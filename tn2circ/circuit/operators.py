@@ -1,9 +1,8 @@
 """Operators on circuits. Results share their operands' parameters, and so follow their training."""
 
 from collections.abc import Iterable
-from numbers import Integral as Integer
 
-from tn2circ.arrays import as_count
+from tn2circ.arrays import as_count, is_sequence
 from tn2circ.circuit.circuit import Circuit
 from tn2circ.errors import IntractableError, format_variables
 from tn2circ.graph.expressions import Conjugate, Integral, Product, Square
@@ -25,9 +24,14 @@ def multiply(a: Circuit, b: Circuit) -> Circuit:
 
 def square(c: Circuit) -> Circuit:
     """Return the circuit of |c(x)|^2, summed over the outputs of a structured circuit."""
+    return Circuit.derive(Square(check_square(c).expression), [c])
+
+
+def check_square(c: Circuit) -> Circuit:
+    """Return the circuit, if it can be squared."""
     if fault := _checked(c, "square").expression.structure.structure_fault:
         raise IntractableError(f"Cannot square this circuit, because {fault}.")
-    return Circuit.derive(Square(c.expression), [c])
+    return c
 
 
 def conjugate(c: Circuit) -> Circuit:
@@ -48,7 +52,7 @@ def integrate(c: Circuit, variables: Iterable[int] | int | None = None) -> Circu
 
 def check_variables(c: Circuit, variables: Iterable[int] | int) -> list[int]:
     """Return distinct variables of the circuit's scope as a list."""
-    listed = [variables] if isinstance(variables, Integer) else variables
+    listed = variables if is_sequence(variables) else [variables]
     chosen: dict[int, None] = {}
     for item in listed:  # type: ignore[union-attr]
         variable = as_count(item, "Each variable", minimum=0)

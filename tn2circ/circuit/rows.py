@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ class Columns:
     def __init__(self, expression: Expression) -> None:
         self._num_states = expression.num_states
         self.count = max(expression.columns) + 1
+        self._counts = np.full(self.count, -1)
+        self._counts[list(self._num_states)] = list(self._num_states.values())
         # A circuit on only some of its columns may be a part of something wider.
         self._is_exact = len(expression.columns) == self.count
         self._fewest_states = min(self._num_states.values(), default=0)
@@ -25,6 +28,13 @@ class Columns:
         self._state_dtype = (
             torch.uint8 if max(self._num_states.values(), default=0) <= 256 else torch.int64
         )
+
+    def states(self, device: torch.device) -> Tensor:
+        """Return each column's number of states: 0 if it is continuous or outside the scope."""
+        return torch.from_numpy(self._counts.clip(0)).to(device)
+
+    def in_scope(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(self._counts >= 0).to(device)
 
     def check(self, x: ArrayLike, device: torch.device) -> tuple[Tensor, torch.Size]:
         """Return `x` as (row, column) on `device`, and its batch shape."""
@@ -35,6 +45,11 @@ class Columns:
                     "To sum them all out, use `integrate`."
                 )
             return torch.empty(1, 0, device=device), torch.Size()
+        x = self.shaped(x).to(device)
+        return self.check_values(x.reshape(-1, x.shape[-1]), x.shape[:-1]), x.shape[:-1]
+
+    def shaped(self, x: ArrayLike) -> Tensor:
+        """Return `x` as a real tensor with the right number of columns."""
         x = as_tensor(x, "x")
         if x.shape == (0,):
             x = x.reshape(0, self.count)
@@ -51,13 +66,16 @@ class Columns:
             x = x.view(torch.uint8)
         elif x.dtype not in _COMPUTABLE and x.dtype not in (torch.float32, torch.float64):
             x = x.double()
-        batch, rows = x.shape[:-1], x.to(device).reshape(-1, width)
-        if len(rows) and self._num_states:
-            rows = self._as_states(rows) if self._is_all_states else None
-            if rows is None:
-                rows = x.to(device).reshape(-1, width)
-                self._check_values(rows, batch)
-        return rows, batch
+        return x
+
+    def check_values(self, rows: Tensor, batch: torch.Size) -> Tensor:
+        """Return valid rows, as integers if they are all states."""
+        if not (len(rows) and self._num_states):
+            return rows
+        if self._is_all_states and (states := self._as_states(rows)) is not None:
+            return states
+        self._check_each(rows, batch)
+        return rows
 
     def _as_states(self, rows: Tensor) -> Tensor | None:
         """Return integer rows, if a quick look shows that all states are valid."""
@@ -70,7 +88,7 @@ class Columns:
         lowest, highest = rows.aminmax()
         return rows if lowest.item() >= 0 and highest.item() < self._fewest_states else None
 
-    def _check_values(self, rows: Tensor, batch: torch.Size) -> None:
+    def _check_each(self, rows: Tensor, batch: torch.Size) -> None:
         variables = torch.tensor(list(self._num_states), device=rows.device)
         counts = torch.tensor(list(self._num_states.values()), device=rows.device)
         for part in chunks(len(rows), 64 * len(variables)):

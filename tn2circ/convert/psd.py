@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tn2circ.circuit import Circuit
 from tn2circ.convert.network import read
-from tn2circ.convert.sources import Source, to_circuit
+from tn2circ.convert.sources import HasCircuit, Source, to_circuit
 from tn2circ.errors import IntractableError
 from tn2circ.graph.expressions import Square
 from tn2circ.graph.nodes import Density
@@ -34,7 +34,12 @@ def to_psd(source: Source) -> PSDModel:
     The source may also be the `square` of such a circuit. Its leaves must be
     Gaussians with one width for each variable.
     """
-    circuit = to_circuit(source)
+    circuit = source.mass if isinstance(source, HasCircuit) else to_circuit(source)
+    if isinstance(source, HasCircuit) and not isinstance(circuit.expression, Square):
+        raise ValueError(
+            f"A PSD model is a sum of squares, but the mass of this {type(source).__name__} model "
+            "is not. For the square of its circuit, pass `p.circuit`."
+        )
     if isinstance(circuit.expression, Square):
         circuit = circuit.operands[0]  # type: ignore[assignment, index]
     if fault := circuit.expression.structure.structure_fault:

@@ -16,6 +16,9 @@ readers: dict[str, Callable[[Any], Source]] = {}
 class HasCircuit(Protocol):
     """A model, as conversions see it."""
 
+    @property
+    def mass(self) -> Circuit: ...
+
     def as_source(self) -> Circuit: ...
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from tn2circ.engine.store import Snapshot
 from tn2circ.graph.chains import Site, find_chains, sites_to
 from tn2circ.graph.expressions import Base, Expression
 from tn2circ.graph.nodes import Node, Partial
-from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import float_format, log2_range
 
 if TYPE_CHECKING:
@@ -38,10 +37,11 @@ def kernels() -> ModuleType:
     return kernels
 
 
-def suits_kernels(
-    shapes: np.ndarray, like: Snapshot, work: float, is_gradient: bool = False
-) -> bool:
-    """Return whether the kernels should do `work` multiply-adds on cores of these shapes."""
+def suits_kernels(shapes: np.ndarray, like: Any, work: float, is_gradient: bool = False) -> bool:
+    """Return whether the kernels should do `work` multiply-adds on cores of these shapes.
+
+    `like` has the cores' device and dtype.
+    """
     min_sites = _MIN_SITES_FOR_GRADIENTS if is_gradient else MIN_SITES
     return (
         like.device.type == "cpu"
@@ -50,15 +50,19 @@ def suits_kernels(
     )
 
 
+def chain_sites(expression: Expression) -> list[Site] | None:
+    """Return the sites of a circuit as it was built, if it is a chain."""
+    if not isinstance(expression, Base):
+        return None
+    graph = expression.graph
+    return expression.memo("sites", lambda: sites_to(find_chains(graph), len(graph) - 1))
+
+
 def chain_of(
     expression: Expression, snapshot: Snapshot, states: States = "each", is_reversed: bool = False
 ) -> "Chain | None":
     """Return the chain that a circuit is, as it was built, if it is one."""
-    if not isinstance(expression, Base):
-        return None
-    graph = expression.graph
-    sites = expression.memo("sites", lambda: sites_to(find_chains(graph), len(graph) - 1))
-    if sites is None:
+    if (sites := chain_sites(expression)) is None:
         return None
     key = (Chain, states, is_reversed, snapshot.dtype)
     return expression.memo(key, lambda: Chain(sites, snapshot, states, is_reversed))
@@ -115,10 +119,11 @@ class Chain:
             return None
         return self._prepared(kernels().PackedChain, snapshot)
 
+    def is_short(self, snapshot: Snapshot) -> bool:
+        return snapshot.device.type == "cpu" and self._largest_core <= _MAX_SHORT_CORE
+
     def short(self, snapshot: Snapshot) -> ShortChain | None:
-        if snapshot.device.type != "cpu" or self._largest_core > _MAX_SHORT_CORE:
-            return None
-        return self._prepared(ShortChain, snapshot)
+        return self._prepared(ShortChain, snapshot) if self.is_short(snapshot) else None
 
     def pull_back(
         self, snapshot: Snapshot, gradients: Sequence[Tensor], add: Callable[[Tensor], None]
@@ -197,8 +202,8 @@ class Chain:
             if table is None and leaf_axis == "k":
                 cores = torch.einsum(f"n{axes.replace('k', 's')}->{output}", cores)
             else:
-                eye = torch.eye(states, dtype=weights.dtype, device=weights.device)[None]
-                tables = stack([site.table for site in sites if site.table]) if table else eye
+                nodes = [site.table for site in sites if site.table]
+                tables = stack(nodes) if nodes else weights.new_ones(1, states).diag_embed()
                 cores = torch.einsum(f"n{axes},ns{leaf_axis}->{output}", cores, tables)
             if self._states != "each":
                 sums = cores.sum(2, keepdim=True)

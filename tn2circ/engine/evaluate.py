@@ -15,17 +15,19 @@ from tn2circ.engine.jobs import Job
 from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression, Square
 from tn2circ.scaled import UnitScaled
-from tn2circ.scaled.per_unit import finite
 
 
-def evaluate(expressions: Sequence[Expression], storage: Storage, x: Tensor) -> list[UnitScaled]:
+def evaluate(
+    expressions: Sequence[Expression], storage: Storage, x: Tensor, usual_exponent: float = 0.0
+) -> list[UnitScaled]:
     """Return each expression's outputs as (row, output), without the stores' `log_scale`.
 
     An expression without variables gives one row. `x` is (row, column), and already checked.
+    For gradients, the mantissa of a zero counts as having `usual_exponent`.
     """
     # At full rows a square is its operand's values, squared, so it gets the operand's kernels.
     operands = [e.operand if isinstance(e, Square) else e for e in expressions]
-    outputs = _Evaluate.apply(_Call(operands, storage), x, *storage.flats)
+    outputs = _Evaluate.apply(_Call(operands, storage, usual_exponent), x, *storage.flats)
     values = map(UnitScaled, outputs[::2], outputs[1::2])
     return [
         (value * value.conj()).sum(1)[:, None] if isinstance(expression, Square) else value
@@ -40,7 +42,10 @@ class _Call:
     jobs: list[Job]
     exponents: list[Tensor]
 
-    def __init__(self, expressions: Sequence[Expression], storage: Storage) -> None:
+    def __init__(
+        self, expressions: Sequence[Expression], storage: Storage, usual_exponent: float
+    ) -> None:
+        self.usual_exponent = usual_exponent
         self.expressions, self.storage = expressions, storage
         self.context = contextvars.copy_context()  # it holds the memory limit
 
@@ -52,7 +57,7 @@ class _Evaluate(torch.autograd.Function):
         call.jobs = [Job(expression, call.snapshot, x.detach()) for expression in call.expressions]
         with torch.autocast(x.device.type, enabled=False):
             values = [job.forward() for job in call.jobs]
-        call.exponents = [finite(value.exponent) for value in values]
+        call.exponents = [value.exponent.nan_to_num(neginf=call.usual_exponent) for value in values]
         return tuple(tensor for value in values for tensor in (value.mantissa, value.exponent))
 
     @staticmethod

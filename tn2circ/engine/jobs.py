@@ -42,17 +42,15 @@ class Job:
             commit = functools.partial(passes.add_gradients, gradients)
             passes.backward(self.plan(), self._snapshot, self._x, adjoint, commit, self._is_double)
 
-    def posteriors(self, mass: UnitScaled) -> Posteriors:
-        """Return the posteriors of a `Marginal`'s mixed variables, given its result."""
-        assert isinstance(self._expression, Marginal)
-        result, route = Posteriors(self._expression, self._x), self.route
+    def find_posteriors(self, mass: UnitScaled, result: Posteriors) -> None:
+        """Fill in the posteriors of a `Marginal`'s mixed variables, given its outputs."""
+        route = self.route
         inverse = UnitScaled.of(1 / mass.mantissa, -mass.exponent)
         if not (isinstance(route, Grams) and route.posteriors(inverse, result.probabilities)):
             # Moments are differences of large terms, where a mixture has negative weights.
             is_double = self._is_double or 0 in self._expression.num_states.values()
             plan = self.plan(for_posteriors=True)
             passes.backward(plan, self._snapshot, self._x, inverse, result.commit, is_double)
-        return result
 
     @property
     def route(self) -> Vectors | Grams | None:

@@ -25,7 +25,7 @@ _CACHE_BYTES, _STEP_BYTES, _MIN_ROWS = 2**25, 2**18, 64
 
 def forward(plan: Plan, snapshot: Snapshot, x: Tensor, is_double: bool = False) -> UnitScaled:
     """Return the outputs, (row, output). Without variables, `x` has one empty row."""
-    return _forward(plan, snapshot, x, _tiers(plan, snapshot, len(x), is_double))
+    return _forward(plan, snapshot, x, choose_tiers(plan, snapshot, len(x), is_double))
 
 
 def backward(
@@ -38,10 +38,8 @@ def backward(
 ) -> None:
     """Run the downward pass, and `commit` what it finds for each chunk, given its row numbers."""
     if plan.steps[-1].has_gradient:
-        rows, tiers = (
-            torch.arange(len(x), device=x.device),
-            _tiers(plan, snapshot, len(x), is_double),
-        )
+        rows = torch.arange(len(x), device=x.device)
+        tiers = choose_tiers(plan, snapshot, len(x), is_double)
         _backward(plan, snapshot, x, adjoint, commit, rows, tiers)
 
 
@@ -59,7 +57,7 @@ def add_gradients(gradients: Sequence[Tensor], run: Run, rows: Tensor) -> None:
             gradients[-1].index_put_(entries, gradient.to(run.x.dtype), accumulate=True)
 
 
-def _tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool) -> list[Tier]:
+def choose_tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool) -> list[Tier]:
     shared, per_row = plan.num_operations
     wide = double(snapshot.dtype)
     tiers = [Tier(RowScaled, wide), Tier(UnitScaled, wide)]
@@ -69,8 +67,9 @@ def _tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool) -> li
     return tiers if is_small else [Tier(RowScaled, snapshot.dtype), *tiers]
 
 
-def _chunks(plan: Plan, tier: Tier, rows: Tensor, keeps_all: bool) -> list[slice]:
-    num_rows, is_cpu = len(rows), rows.is_cpu
+def split_rows(
+    plan: Plan, tier: Tier, num_rows: int, device: torch.device, keeps_all: bool
+) -> list[slice]:
     shared, per_row = plan.num_values[keeps_all]
     itemsize = tier.dtype.itemsize + 8 * (tier.numbers is UnitScaled)
     check_size("Evaluating this circuit", [shared + per_row], itemsize, "Use fewer units.")
@@ -79,12 +78,12 @@ def _chunks(plan: Plan, tier: Tier, rows: Tensor, keeps_all: bool) -> list[slice
         return chunks(num_rows, row_bytes)
     # Rows that stay in the cache are faster, as long as each step has enough to do.
     cached = max(_CACHE_BYTES, _STEP_BYTES * len(plan.row_steps)) // row_bytes
-    return chunks(num_rows, row_bytes, max(_MIN_ROWS, cached) if is_cpu else num_rows)
+    return chunks(num_rows, row_bytes, max(_MIN_ROWS, cached) if device.type == "cpu" else num_rows)
 
 
 def _forward(plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier]) -> UnitScaled:
     results, doubts = [], []
-    for rows in _chunks(plan, tiers[0], x, keeps_all=False):
+    for rows in split_rows(plan, tiers[0], len(x), x.device, keeps_all=False):
         run = Run(snapshot, tiers[0], x[rows])
         values = list(snapshot.memo(run.tier, functools.partial(_run_shared, plan, run), plan))
         result, doubt = _run(plan, run, values, plan.row_steps, keeps_all=False)[-1].to_units()
@@ -122,7 +121,7 @@ def _backward(
     tiers: list[Tier],
 ) -> None:
     tier, redo = tiers[0], []
-    pending = [rows[part] for part in _chunks(plan, tier, rows, keeps_all=True)]
+    pending = [rows[part] for part in split_rows(plan, tier, len(rows), x.device, keeps_all=True)]
     while pending:
         run = Run(snapshot, tier, x[chunk := pending.pop()])
         values = _run(plan, run, [None] * len(plan.steps), range(len(plan.steps)), keeps_all=True)
@@ -131,7 +130,7 @@ def _backward(
             pending += [] if doubt.all() else [chunk[~doubt]]
             continue
         _run_adjoints(plan, run, values, tier.numbers.of_units(adjoint[chunk][None], tier.dtype))
-        if torch.stack(run.doubts).any():
+        if run.doubts and torch.stack(run.doubts).any():
             redo.append(chunk)
             continue
         commit(run, chunk)

@@ -20,7 +20,11 @@ class Posteriors:
     """
 
     def __init__(self, expression: Marginal, x: Tensor) -> None:
-        shape = (len(x), expression.evidence.first, max(expression.operand.num_states.values()))
+        shape = (
+            len(x),
+            expression.evidence.first,
+            max(expression.operand.num_states.values(), default=0),
+        )
         check_size("This many posteriors", shape, 8, "Pass fewer rows at a time.")
         self.probabilities = x.new_zeros(shape, dtype=torch.float64)
         self.means, self.variances = x.new_zeros((2, *shape[:2]), dtype=torch.float64)

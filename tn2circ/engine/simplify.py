@@ -12,6 +12,7 @@ from tn2circ.graph.nodes import (
     OneHot,
     Ones,
     Operand,
+    Weight,
     append,
     einsum_node,
     operands_of,
@@ -149,4 +150,8 @@ def simplify(graph: Graph, keeps_indicators: bool) -> list[Node]:
             continue
         operands = drop_ones(gather(operands, op.output, op.sizes), op.output)
         numbers.append(contract(operands, op.output, op.sizes))
-    return prune(nodes, numbers[-1])
+    root = numbers[-1]
+    if isinstance(nodes[root].op, Weight):  # a plan's output must be a step of its own
+        operands = [Operand(root, (0,)), Operand(add(Node(Ones(1))), ())]
+        root = contract(operands, (0,), (nodes[root].op.num_units,))
+    return prune(nodes, root)

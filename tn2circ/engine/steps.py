@@ -283,9 +283,10 @@ class Evaluate(Step):
         with torch.enable_grad():
             inputs = [tensor.clone().requires_grad_() for tensor in inputs]
             log_values = self._log_values(inputs)
-        gradients = torch.autograd.grad(
-            log_values, inputs, shares.to(log_values.dtype), materialize_grads=True
-        )
+        if not log_values.requires_grad:  # the integral of one density is a constant
+            return ()
+        seed = shares.to(log_values.dtype)
+        gradients = torch.autograd.grad(log_values, inputs, seed, materialize_grads=True)
         for (op, index), gradient in zip(self.parameters, gradients, strict=False):
             run.weight_gradients.append((op, index, gradient))
         for columns, gradient in zip(

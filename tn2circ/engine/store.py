@@ -135,7 +135,7 @@ class Snapshot:
     def stored_gradients(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """Turn gradients of the values as they are read into those of the values as stored."""
         return [
-            gradient * copy.sgn()
+            (gradient * copy.sgn()).masked_fill_(copy == 0, 0)  # where it may be infinite
             if k % FLATS_PER_STORE == 0 and self._reads_abs[k // FLATS_PER_STORE]
             else gradient.to(copy.dtype)
             for k, (gradient, copy) in enumerate(zip(gradients, self._copies, strict=True))

@@ -79,6 +79,8 @@ def spell_out(graph: Graph, scopes: Scopes, number: int, value: Constants, like:
     shape = [*(sizes[k] for k in labels), op.num_units]
     if len(weights) != 1 or weights[0][1] != labels + output:
         check_size("A layer's weight, written out,", shape, like.dtype.itemsize)
+    for label in set(labels).difference(output, *(axes for _, axes in weights)):  # a plain sum
+        weights.append((identity(1, like).expand(sizes[label], 1), (label,)))
     for label in set(labels) & set(output):  # a label that passes through needs a copy
         weights.append((identity(sizes[label], like), (label, len(sizes))))
         output, sizes = (

@@ -60,7 +60,7 @@ def _site(graph: Graph, node: Node) -> Site | None:
         return None
     roles = {"k": own.labels if own else (), "l": factors[0].labels if factors else ()}
     roles["r"] = op.output
-    axes, sizes = {}, {}
+    axes, sizes = dict[int, str](), dict[str, int]()
     for letter, labels in roles.items():
         if len(long := [label for label in labels if op.sizes[label] > 1]) > 1:
             return None

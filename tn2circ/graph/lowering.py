@@ -83,7 +83,7 @@ class Lowering:
     ) -> int:
         """Add the node of some rows of `matrix`, which is `array` with the input axis first."""
         key, is_flipped = (id(array.source), is_weight), matrix is not array.values
-        if key not in self._stored:
+        if key not in self._stored or not self._is_unchanged(array, *self._stored[key][:2]):
             rows, columns = matrix.shape
             number = self._group_numbers.setdefault((is_weight, rows, columns), len(self.groups))
             if number == len(self.groups):
@@ -94,6 +94,10 @@ class Lowering:
         number, index, was_flipped = self._stored[key]
         op = Weight(0, number, start, stop, matrix.shape[1], is_flipped != was_flipped)
         return append(self.graph, Node(op, (), index))
+
+    def _is_unchanged(self, array: Array, group: int, index: int) -> bool:
+        """Return False for a buffer that the user refilled between two layers."""
+        return array.values.equal(self.groups[group].arrays[index].values)
 
 
 def declare(known: dict[int, int], variable: int, num_states: int) -> None:

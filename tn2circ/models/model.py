@@ -1,4 +1,4 @@
-"""What every model does with its unnormalised mass."""
+"""The queries that every model answers."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,96 +7,245 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tn2circ.arrays import ArrayLike, as_count
+from tn2circ.arrays import ArrayLike, as_count, is_sequence
 from tn2circ.circuit import Circuit
+from tn2circ.circuit.operators import check_variables
 from tn2circ.convert.sources import Source, to_circuit
-from tn2circ.engine.evaluate import evaluate
-from tn2circ.errors import format_variables
-from tn2circ.graph.expressions import Expression, Integral
+from tn2circ.engine.jobs import Job
+from tn2circ.engine.report import Report, describe
 from tn2circ.limits import check_size
-from tn2circ.scaled import UnitScaled
+from tn2circ.models import completions, probabilities
+from tn2circ.models.evidence import Evidence, read_evidence
+from tn2circ.models.masses import Masses, checked_total
+from tn2circ.models.search import MAX_WORK
 
 
 class Model(nn.Module):
     """The distribution p(x) = mass(x) / Z.
+
+    Queries take evidence in three arguments, whose batch axes broadcast.
+
+    - `x`, (*batch, variable), holds values, with NaN for a missing one.
+    - `observed` is a boolean mask on `x`. Any other entry is missing, whatever it holds.
+    - `weights`, (*batch, variable, max states), is soft evidence: a factor of 0 or more
+      on each state of each discrete variable.
+
+    Conditioning on evidence of probability 0 raises `ValueError`, which names the row.
 
     Attributes:
         circuit: the circuit inside, whose parameters the model shares.
     """
 
     circuit: Circuit
-    _sampler: Any
 
-    def __init__(self, circuit: Circuit, mass: Expression) -> None:
+    def __init__(self, circuit: Circuit, is_squared: bool) -> None:
         super().__init__()
         self.circuit = circuit
-        self._mass, self._total = mass, Integral(mass, circuit.scope)
+        self._masses = Masses(circuit, is_squared)
 
     @property
     def mass(self) -> Circuit:
         """The unnormalised density, as a circuit that shares the model's parameters."""
-        raise NotImplementedError
+        if not self._masses.is_squared:
+            return self.circuit
+        return Circuit.derive(self._masses.mass, [self.circuit])
 
     def as_source(self) -> Circuit:
         return self.circuit
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        """Return `log_prob(x)`."""
-        return self.log_prob(x)
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Return `log_prob` of the same arguments."""
+        return self.log_prob(*args, **kwargs)
 
     def log_partition(self) -> Tensor:
         """Return log Z of the circuit as given; -inf if the mass is 0 everywhere."""
-        log_scale = (
-            self.circuit.log_scale * self._mass.powers[0] / self.circuit.expression.powers[0]
-        )
-        return (self._log_total() + log_scale).to(self.circuit.dtype.to_real())
+        log_scale = self.circuit.log_scale * (1 + self._masses.is_squared)
+        return self._real(self._masses.log_total() + log_scale)
 
-    def log_prob(self, x: ArrayLike) -> Tensor:
-        """Return log p(x) for rows (*batch, variable), as (*batch,).
+    def log_prob(
+        self,
+        x: ArrayLike,
+        observed: ArrayLike = None,
+        *,
+        given: ArrayLike = None,
+        weights: ArrayLike = None,
+    ) -> Tensor:
+        """Return the log probability of each row's observed entries, as (*batch,).
 
-        It is differentiable. A row of probability 0 gives -inf, and a gradient of 0.
+        It is conditional on the observed entries that the mask `given` marks, and on any
+        `weights`. It is differentiable. A row of probability 0 gives -inf, and a gradient of 0.
         """
-        circuit = self.circuit
-        rows, batch = circuit.check_rows(x)
-        values, total = evaluate([circuit.expression, self._total], circuit.storage, rows)
-        log_total = _checked(total.log_abs())[0]
-        log_probs = (self._log_mass(values) - log_total).expand(len(rows))
-        return log_probs.reshape(batch).to(circuit.dtype.to_real())
+        x = self.circuit.columns.shaped(x)
+        is_plain = observed is None and given is None and weights is None
+        if is_plain and not (x.is_floating_point() and x.sum().isnan()):
+            rows, batch = self.circuit.check_rows(x)
+            log_masses, log_total = self._masses.log_complete(rows)
+            return self._real((log_masses - checked_total(log_total)).reshape(batch))
+        log_probs, batch = probabilities.log_conditional(self._masses, x, observed, given, weights)
+        return self._real(log_probs.reshape(batch))
+
+    def log_evidence(
+        self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
+    ) -> Tensor:
+        """Return the log of the sum, over a row's completions, of p times their weights.
+
+        It is differentiable by the weights and the parameters, and -inf for impossible evidence.
+        """
+        evidence, masses = self._read(x, observed, weights), self._masses
+        log_total = checked_total(masses.log_total())
+        return self._real((masses.log_masses(evidence) - log_total).reshape(evidence.batch))
+
+    def log_box_prob(
+        self,
+        low: ArrayLike,
+        high: ArrayLike,
+        x: ArrayLike = None,
+        observed: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+    ) -> Tensor:
+        """Return the log probability that low <= X <= high in every variable, given any evidence.
+
+        The bounds are (*batch, variable), and may be infinite. It is differentiable.
+        """
+        bounds = probabilities.read_box(self.circuit, low, high)
+        evidence = read_evidence(self.circuit, x, observed, weights, bounds.shape[:-2])
+        log_probs = probabilities.log_box(self._masses, evidence, bounds)
+        return self._real(log_probs.reshape(evidence.batch))
+
+    def marginal(
+        self,
+        variables: Iterable[int] | int,
+        x: ArrayLike = None,
+        observed: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+    ) -> Tensor:
+        """Return the joint table of some discrete variables, (*batch, *states), in their order.
+
+        It is conditional on any evidence, and differentiable. Each entry costs one row.
+        """
+        chosen, evidence = (
+            check_variables(self.circuit, variables),
+            self._read(x, observed, weights),
+        )
+        return self._real(probabilities.table(self._masses, evidence, chosen))
 
     @torch.no_grad()
-    def sample(
-        self, sample_shape: int | Sequence[int] = (), *, generator: torch.Generator | None = None
+    def marginals(
+        self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
     ) -> Tensor:
-        """Return exact, independent draws as int64, of shape (*sample_shape, variable).
+        """Return every discrete variable's posterior, as (*batch, variable, max states).
 
-        A column that is outside the circuit's scope holds 0.
+        It is padded with zeros, one-hot where observed, and zero for any other variable.
+        One upward and one downward pass give it, without gradients.
         """
-        sizes = sample_shape if isinstance(sample_shape, Iterable) else [sample_shape]
+        evidence = self._read(x, observed, weights)
+        tables = probabilities.posteriors(self._masses, evidence).probabilities
+        return self._real(tables.reshape(*evidence.batch, *tables.shape[1:]))
+
+    @torch.no_grad()
+    def moments(
+        self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return every variable's posterior mean and variance, each (*batch, variable).
+
+        They come from the same two passes as `marginals`.
+        """
+        evidence = self._read(x, observed, weights)
+        result, shape = (
+            probabilities.posteriors(self._masses, evidence),
+            (*evidence.batch, evidence.layout.first),
+        )
+        return self._real(result.means.reshape(shape)), self._real(result.variances.reshape(shape))
+
+    def sample(
+        self,
+        sample_shape: int | Sequence[int] = (),
+        x: ArrayLike = None,
+        observed: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+        generator: torch.Generator | None = None,
+        return_log_prob: bool = False,
+    ) -> Any:
+        """Return exact, independent draws given any evidence, as (*sample_shape, *batch, variable).
+
+        They are int64, or real if some variable is continuous. Observed entries are copied,
+        and a column outside the circuit's scope holds 0. With `return_log_prob`, the result
+        is (draws, their differentiable log probabilities given the evidence).
+        """
+        sizes: Any = sample_shape if is_sequence(sample_shape) else [sample_shape]
         shape = [as_count(size, "Each size in sample_shape", minimum=0) for size in sizes]
-        circuit, width = self.circuit, self.circuit.columns.count
-        if continuous := [k for k, count in circuit.expression.num_states.items() if not count]:
-            raise ValueError(
-                f"Sampling needs discrete variables, but {format_variables(continuous)} are "
-                "continuous."
-            )
-        check_size("This many samples", [*shape, width], 8, "Draw them in several calls.")
-        _checked(self._log_total())
-        samples = torch.zeros(math.prod(shape), width, dtype=torch.long, device=circuit.device)
-        if len(samples) and circuit.scope:
-            snapshot, expression = circuit.snapshot(), circuit.expression
-            key = (self._sampler, expression)
-            with torch.autocast(circuit.device.type, enabled=False):
-                sampler = snapshot.memo(key, lambda: self._sampler(expression, snapshot))
-                sampler.fill(samples, snapshot, generator)
-        return samples.view(*shape, width)
+        evidence = self._read(x, observed, weights)
+        shape += evidence.batch
+        check_size(
+            "This many samples", [*shape, evidence.layout.first], 8, "Draw them in several calls."
+        )
+        count = math.prod(shape[: len(sizes)])
+        samples = completions.sample(self._masses, evidence, count, generator)
+        draws = samples.view(*shape, evidence.layout.first)
+        if not return_log_prob:
+            return draws
+        log_probs = probabilities.log_completions(self._masses, evidence, samples)
+        return draws, self._real(log_probs.reshape(shape))
 
-    def _log_mass(self, values: UnitScaled) -> Tensor:
-        """Return the log of the mass of each row, given the circuit's outputs."""
-        raise NotImplementedError
+    def mode(
+        self,
+        x: ArrayLike = None,
+        observed: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+        max_work: int = MAX_WORK,
+    ) -> Tensor:
+        """Return the exact most probable completion of each row, as (*batch, variable).
 
-    def _log_total(self) -> Tensor:
-        no_rows = torch.empty(1, 0, device=self.circuit.device)
-        return evaluate([self._total], self.circuit.storage, no_rows)[0].log_abs()[0, 0]
+        The variables that it completes must be discrete. A deterministic circuit with one
+        output takes one pass. Any other is searched, as in `most_probable`.
+        """
+        evidence = self._read(x, observed, weights)
+        best = completions.most_probable(self._masses, evidence, 1, max_work)
+        return best.reshape(*evidence.batch, evidence.layout.first)
+
+    def most_probable(
+        self,
+        k: int,
+        x: ArrayLike = None,
+        observed: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+        max_work: int = MAX_WORK,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the exact k most probable completions, best first, and their log probabilities.
+
+        They are (*batch, k, variable) and (*batch, k), given the evidence. The search suits
+        peaked distributions on tens of variables. It raises `IntractableError` once a row has
+        taken `max_work` steps, each one variable of one partial row that it evaluates.
+        """
+        evidence, k = self._read(x, observed, weights), as_count(k, "k")
+        best = completions.most_probable(self._masses, evidence, k, max_work)
+        log_probs = probabilities.log_completions(self._masses, evidence, best.transpose(0, 1))
+        shape = (*evidence.batch, k)
+        return best.reshape(*shape, evidence.layout.first), self._real(log_probs.T.reshape(shape))
+
+    def plan(self, batch_size: int, observed: ArrayLike = None) -> Report:
+        """Return the contractions, operations and peak memory of `log_prob`, to be printed.
+
+        `observed` is a mask (variable,), or (row, variable) for some typical rows.
+        """
+        circuit, batch_size = self.circuit, as_count(batch_size, "batch_size")
+        x = torch.zeros(circuit.columns.count, device=circuit.device)
+        evidence, expression = self._read(x, observed, None), circuit.expression
+        if evidence.x.isnan().any():
+            expression = self._masses.cheapest(evidence, batch_size)
+        snapshot = circuit.snapshot()
+        return describe(Job(expression, snapshot, evidence.x[:1]), snapshot, batch_size)
+
+    def _read(self, x: ArrayLike, observed: ArrayLike, weights: ArrayLike) -> Evidence:
+        return read_evidence(self.circuit, x, observed, weights)
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.circuit.dtype.to_real())
 
 
 def circuit_of(source: Source, kind: type[Model]) -> Circuit:
@@ -107,12 +256,3 @@ def circuit_of(source: Source, kind: type[Model]) -> Circuit:
             f"{kind.__name__}. Use it as it is, or pass `p.circuit` if that is what you mean."
         )
     return to_circuit(source)
-
-
-def _checked(log_total: Tensor) -> Tensor:
-    if log_total == -math.inf:
-        raise ValueError(
-            "The model's mass is 0 everywhere, so it has no probabilities. "
-            "Look for a core or weight that is all zeros, or for terms that cancel."
-        )
-    return log_total

@@ -1,13 +1,8 @@
 """Monotone circuits: mixtures, hidden Markov models and non-negative factorisations."""
 
-from torch import Tensor
-
-from tn2circ.circuit import Circuit
 from tn2circ.convert.sources import Source
-from tn2circ.engine.sampling.ancestral import AncestralSampler
 from tn2circ.errors import IntractableError
 from tn2circ.models.model import Model, circuit_of
-from tn2circ.scaled import UnitScaled
 
 
 class Monotone(Model):
@@ -20,8 +15,6 @@ class Monotone(Model):
         source: a circuit with one output, whose parameters the model then
             shares, or anything that `to_circuit` takes.
     """
-
-    _sampler = AncestralSampler
 
     def __init__(self, source: Source) -> None:
         circuit = circuit_of(source, Monotone)
@@ -43,11 +36,4 @@ class Monotone(Model):
             )
         for store in circuit.storage.stores:
             store.reads_abs = True
-        super().__init__(circuit, circuit.expression)
-
-    @property
-    def mass(self) -> Circuit:
-        return self.circuit
-
-    def _log_mass(self, values: UnitScaled) -> Tensor:
-        return values.log_abs()[:, 0]
+        super().__init__(circuit, is_squared=False)

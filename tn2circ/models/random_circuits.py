@@ -1,13 +1,14 @@
 """Circuits on a variable tree, with parameters from which training works."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tn2circ import trees
-from tn2circ.arrays import as_count, random_normal, resolve_dtype
+from tn2circ.arrays import as_count, is_sequence, random_normal, resolve_dtype
 from tn2circ.circuit import Circuit
 from tn2circ.layers import Hadamard, Kronecker, Layer, Sum
 from tn2circ.leaves import Table
@@ -94,10 +95,10 @@ def _concatenate(lists: list[list[int]]) -> list[int]:
     return longest
 
 
-def _num_states(variables: list[int], num_states: int | Sequence[int] | None) -> dict[int, int]:
+def _num_states(variables: list[int], num_states: Any) -> dict[int, int]:
     if num_states is None:
         raise ValueError("Table leaves need `num_states`: one number, or a list by variable.")
-    if not isinstance(num_states, Iterable):
+    if not is_sequence(num_states):
         return dict.fromkeys(variables, as_count(num_states, "num_states"))
     counts = [as_count(count, "Each number of states") for count in num_states]
     if len(counts) != max(variables) + 1:

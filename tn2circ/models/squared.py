@@ -1,12 +1,8 @@
 """Squared circuits: Born machines, subtractive mixtures, sums of squares and PSD models."""
 
-from torch import Tensor
-
-from tn2circ.circuit import Circuit, square
+from tn2circ.circuit.operators import check_square
 from tn2circ.convert.sources import Source
-from tn2circ.engine.sampling.squared import SquaredSampler
 from tn2circ.models.model import Model, circuit_of
-from tn2circ.scaled import UnitScaled
 
 
 class Squared(Model):
@@ -17,20 +13,8 @@ class Squared(Model):
             that `to_circuit` takes.
     """
 
-    _sampler = SquaredSampler
-
     def __init__(self, source: Source) -> None:
-        circuit = circuit_of(source, Squared)
-        super().__init__(circuit, square(circuit).expression)
-
-    @property
-    def mass(self) -> Circuit:
-        return Circuit.derive(self._mass, [self.circuit])
-
-    def _log_mass(self, values: UnitScaled) -> Tensor:
-        if values.shape[1] == 1:
-            return 2 * values.log_abs()[:, 0]
-        return (values * values.conj()).sum(1).log_abs()
+        super().__init__(check_square(circuit_of(source, Squared)), is_squared=True)
 
 
 BornMachine = Squared

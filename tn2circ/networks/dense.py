@@ -10,12 +10,12 @@ from torch import Tensor
 from tn2circ.arrays import ArrayLike
 from tn2circ.limits import check_size
 from tn2circ.scaled import lift
-from tn2circ.scaled.floats import double, float_format, log2_range
+from tn2circ.scaled.floats import LN2, safe_dtype
 
 MAX_AXES = 64  # torch's limit for most operations
 
 
-def as_list(arrays: Iterable[ArrayLike], name: str, allows_none: bool = False) -> list[ArrayLike]:
+def as_list(arrays: Any, name: str, allows_none: bool = False) -> list[ArrayLike]:
     if not isinstance(arrays, Iterable):
         raise TypeError(f"{name} must be a list of arrays, not a {type(arrays).__name__}.")
     listed = list(arrays)
@@ -42,13 +42,8 @@ def contract(
     It gets plain tensors if no product of their entries can leave the float range, and
     otherwise scaled numbers, so it may use only `@`, `*`, indexing and `reshape`.
     """
-    dtype, ranges = arrays[0].dtype, [log2_range(array) for array in arrays]
-    low = sum(min(low, 0) for low, _ in ranges)
-    high = sum(
-        max(high, 0) + math.log2(a.numel()) for (_, high), a in zip(ranges, arrays, strict=True)
-    )
-    for wide in (dtype, double(dtype)):
-        if max(-low, high) + abs(log_scale) / math.log(2) < -float_format(wide).min_exponent:
-            result = formula([array.to(wide) for array in arrays])
-            return (result * math.exp(log_scale)).to(dtype)
+    dtype = arrays[0].dtype
+    if safe := safe_dtype(arrays, log_scale / LN2):
+        result = formula([array.to(safe) for array in arrays])
+        return (result * math.exp(log_scale) if log_scale else result).to(dtype)
     return formula([lift(array) for array in arrays]).times_exp(log_scale).to_tensor(dtype)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_parameter, check_axes, own_parameters
 
-_ROUNDING = 8  # times size times epsilon, relative to the largest entry or eigenvalue
+_ROUNDING = 8  # times size times epsilon, relative to the largest eigenvalue
 
 
 class PSDModel:
@@ -45,7 +45,10 @@ class PSDModel:
                 f"lengthscale is {self.lengthscale.tolist()}. "
                 f"Give one positive number, or one for each of the {num_variables} variables."
             )
-        _check_psd(self.matrix, _ROUNDING * count * epsilon)
+        _check_psd(self.matrix, epsilon)
+        if torch.finfo(self.dtype).eps < epsilon:  # what was rounding is no longer, so remove it
+            values, vectors = torch.linalg.eigh(self.matrix / 2 + self.matrix.mH / 2)
+            self.matrix = (vectors * values.clamp(min=0)) @ vectors.mH
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,18 +59,19 @@ class PSDModel:
         return f"PSDModel(anchors={count}, variables={num_variables}, dtype={self.dtype})"
 
 
-def _check_psd(matrix: Tensor, tolerance: float) -> None:
+def _check_psd(matrix: Tensor, epsilon: float) -> None:
     wide = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
+    # An inverse is symmetric to only some of its digits, and the function ignores the rest.
     asymmetry = (wide - wide.mH).abs()
-    if asymmetry.max() > tolerance * wide.abs().max():
+    if asymmetry.max() > epsilon**0.5 * wide.abs().max():
         i, j = divmod(int(asymmetry.argmax()), len(wide))
         raise ValueError(
-            f"The matrix is not symmetric: entry ({i}, {j}) is {matrix[i, j].item():g}, but "
-            f"({j}, {i}) is {matrix[j, i].item():g}. Pass (A + A^H) / 2, which gives the same "
-            "real part of k^T A k."
+            f"The matrix is not symmetric: entries ({i}, {j}) and ({j}, {i}) differ by "
+            f"{asymmetry[i, j].item():g}. Pass (A + A^H) / 2, which gives the same real part "
+            "of k^T A k."
         )
     eigenvalues = torch.linalg.eigvalsh(wide / 2 + wide.mH / 2)
-    if eigenvalues[0] < -tolerance * eigenvalues.abs().max():
+    if eigenvalues[0] < -_ROUNDING * len(wide) * epsilon * eigenvalues.abs().max():
         raise ValueError(
             f"The matrix is not positive semi-definite: it has the eigenvalue "
             f"{eigenvalues[0].item():.6g}. Build it as B^H B, or set its negative eigenvalues to 0."

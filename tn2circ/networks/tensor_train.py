@@ -14,6 +14,7 @@ from tn2circ.arrays import (
     as_finite,
     as_parameter,
     check_axes,
+    is_sequence,
     own_parameters,
     random_normal,
     resolve_dtype,
@@ -70,7 +71,7 @@ class TensorTrain:
             rank: of every inner bond, or one for each.
         """
         counts = [as_count(count, "Each number of states") for count in as_list(shape, "shape")]
-        inner = list(rank) if isinstance(rank, Iterable) else [rank] * (len(counts) - 1)
+        inner = as_list(rank, "rank", True) if is_sequence(rank) else [rank] * (len(counts) - 1)
         if len(inner) != len(counts) - 1:
             raise ValueError(
                 f"rank has {len(inner)} entries, but {len(counts)} sites have "

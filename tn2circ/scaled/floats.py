@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,6 +55,16 @@ def scale(tensor: Tensor, factor: Tensor) -> Tensor:
     if factor.ndim and tensor.ndim and factor.shape[-1] == 1:
         return torch.view_as_complex((parts.flatten(-2) * factor).unflatten(-1, (-1, 2)))
     return torch.view_as_complex(parts * factor.unsqueeze(-1))
+
+
+def safe_dtype(tensors: Sequence[Tensor], log2_factor: float = 0.0) -> torch.dtype | None:
+    """Return the tensors' dtype, or else its double, if no contraction of them can leave its range."""
+    low = high = abs(log2_factor)
+    for tensor in tensors:
+        least, top = log2_range(tensor)
+        low, high = low - min(least, 0), high + max(top, 0) + math.log2(tensor.numel())
+    dtypes = tensors[0].dtype, double(tensors[0].dtype)
+    return next((d for d in dtypes if max(low, high) < -float_format(d).min_exponent), None)
 
 
 def log2_range(tensor: Tensor) -> tuple[float, float]:

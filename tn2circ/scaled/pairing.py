@@ -23,7 +23,7 @@ class Pairing:
     """
 
     def __init__(self, left: Labels, right: Labels, output: Labels, sizes: Sequence[int]) -> None:
-        self.labels, self._sizes = (left, right, output), sizes
+        self.labels, self.sizes = (left, right, output), sizes
         batch, left_only, right_only = _roles(left, right, output)
         summed = tuple(label for label in left if label not in output)
         self.num_units, self.num_terms = self._size(output), self._size(summed)
@@ -40,7 +40,7 @@ class Pairing:
     def adjoints(self) -> tuple["Pairing", "Pairing"]:
         """The pairings of the output's adjoint with the right and left operands."""
         left, right, output = self.labels
-        return Pairing(output, right, left, self._sizes), Pairing(output, left, right, self._sizes)
+        return Pairing(output, right, left, self.sizes), Pairing(output, left, right, self.sizes)
 
     def broadcast(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Return views whose elementwise product is the result, when no label is summed."""
@@ -76,12 +76,12 @@ class Pairing:
         return self.restore(left.bmm(right), folds, b.shape[1] == 1)
 
     def _size(self, labels: Labels) -> int:
-        return math.prod(self._sizes[label] for label in labels)
+        return math.prod(self.sizes[label] for label in labels)
 
     def _regrouping(self, labels: Labels, *groups: Labels) -> tuple[Labels, Labels | None, Labels]:
         order = tuple(label for group in groups for label in group)
         axes = None if order == labels else (0, 1, *(2 + labels.index(k) for k in order))
-        return tuple(self._sizes[k] for k in labels), axes, tuple(map(self._size, groups))
+        return tuple(self.sizes[k] for k in labels), axes, tuple(map(self._size, groups))
 
 
 def _roles(left: Labels, right: Labels, kept: Labels) -> tuple[Labels, Labels, Labels]:

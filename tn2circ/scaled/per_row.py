@@ -78,7 +78,7 @@ class RowScaled:
     ) -> "RowScaled":
         floor = (floor + _USUAL_SPREAD).masked_fill_(exponent == -math.inf, _ZERO_FLOOR)
         noise = torch.zeros_like(floor) if noise is None else noise
-        marks = torch.cat([exponent.clamp(min=_ZERO_EXPONENT), floor, noise], 2)
+        marks = torch.cat([exponent.nan_to_num(neginf=_ZERO_EXPONENT), floor, noise], 2)
         return cls(mantissa, marks, -_USUAL_SPREAD, 0)
 
     @staticmethod
@@ -136,7 +136,8 @@ class RowScaled:
         if marks is not None:
             exponent, floor, noise = marks.split(1, 2)
             spread, shape = index.view(-1, 1, 1).expand_as(floor), (size, *floor.shape[1:])
-            top = floor.new_full(shape, _ZERO_EXPONENT).scatter_reduce_(0, spread, exponent, "amax")
+            top = floor.new_full(shape, _ZERO_EXPONENT)
+            top.scatter_reduce_(0, spread, exponent, "amax", include_self=False)
             shift = exponent - top[index]
             terms = scale(terms, shift.exp2().to(terms.dtype.to_real()))
             lowest = floor.new_full(shape, _ZERO_FLOOR)

@@ -29,7 +29,7 @@ class UnitScaled:
         """Return `values * 2**exponent`, for whole exponents."""
         values = values.to(double(values.dtype))
         shift = sizes_of(values.detach()).log2().ceil()
-        return cls(ldexp(values, -shift), shift + exponent)
+        return cls(ldexp(values, -finite(shift)), shift + exponent)
 
     @classmethod
     def of_log(cls, log_values: Tensor, dtype: torch.dtype) -> "UnitScaled":
@@ -40,7 +40,7 @@ class UnitScaled:
 
     @classmethod
     def of_units(cls, values: "UnitScaled", dtype: torch.dtype) -> "UnitScaled":
-        return values
+        return cls(values.mantissa.to(double(dtype)), values.exponent)
 
     @classmethod
     def of_bits(cls, values: Tensor) -> "UnitScaled":

@@ -1,20 +1,22 @@
 """Arithmetic on whole tensors that is safe at any scale, for conversions.
 
-A plain tensor stays plain, bit for bit, until arithmetic is done on it.
+A plain tensor stays plain, bit for bit, as long as its dtype can hold the results.
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tn2circ.limits import check_size
-from tn2circ.scaled.floats import float_format
+from tn2circ.scaled.floats import float_format, log2_range, safe_dtype
 from tn2circ.scaled.pairing import Labels, contraction_path
 from tn2circ.scaled.per_unit import UnitScaled
 
 Numbers: TypeAlias = Tensor | UnitScaled
+
+_SCALED_BYTES = 128  # for each entry of a scaled product, with its temporaries
 
 
 def lift(numbers: Numbers) -> UnitScaled:
@@ -40,12 +42,25 @@ def einsum(operands: Sequence[tuple[Numbers, Labels]], output: Labels, sizes: La
         return first.move(permute) if isinstance(first, UnitScaled) else permute(first)
     inputs = tuple(labels for _, labels in operands)
     path = contraction_path(inputs, output, sizes, (False,) * len(inputs))
-    values = dict(enumerate(lift(numbers).reshape(1, 1, -1) for numbers, _ in operands))
+    plain = [numbers for numbers, _ in operands if isinstance(numbers, Tensor)]
+    safe = safe_dtype(plain) if len(plain) == len(operands) else None
     largest = max(pairing.num_units for *_, pairing in path)
-    check_size("This contraction", [largest], 2 * (values[0].mantissa.itemsize + 8))
-    for result, (left, right, pairing) in enumerate(path, len(operands)):
-        values[result] = values.pop(left).contract(values.pop(right), pairing)
-    return values[result].reshape(-1)
+    check_size("This contraction", [largest], 3 * safe.itemsize if safe else _SCALED_BYTES)
+    values: dict[int, Any] = {
+        k: (plain[k].to(safe) if safe else lift(numbers)).reshape(1, 1, -1)
+        for k, (numbers, _) in enumerate(operands)
+    }
+    for number, (left, right, pairing) in enumerate(path, len(operands)):
+        a, b = values.pop(left), values.pop(right)
+        values[number] = pairing(a, b) if safe else a.contract(b, pairing)
+    result = values[number].reshape(-1)
+    if safe is None or safe == plain[0].dtype:
+        return result
+    (low, high), limits = log2_range(result), float_format(plain[0].dtype)
+    if limits.min_exponent < low and high < limits.max_exponent:
+        return result.to(plain[0].dtype)
+    check_size("This contraction", [len(result)], _SCALED_BYTES)
+    return lift(result)
 
 
 def share_scale(factors: Sequence[Numbers], log_scale: float, dtype: torch.dtype) -> list[Tensor]:

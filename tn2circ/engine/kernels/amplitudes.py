@@ -17,6 +17,7 @@ from tn2circ.scaled.per_unit import finite
 
 _CACHE_BYTES = 2**20  # what a thread's rows may fill
 _MAX_GRADIENT_ROWS = 256
+_FAR = -ZERO_EXPONENT // 3  # an adjoint beyond this exponent overflows or vanishes anyway
 
 
 class _Walked(NamedTuple):
@@ -129,7 +130,7 @@ def _walk(
     vectors = chain.floats(num_slots, num_rows, stride)
     exponents = chain.integers(num_slots, num_rows, stride if is_exact else 1)
     mantissas, own = np.frexp(start[0])
-    own = np.where(mantissas == 0, ZERO_EXPONENT, own + start[1]).astype(int)
+    own = np.where(mantissas == 0, ZERO_EXPONENT, own + start[1].clip(-_FAR, _FAR)).astype(int)
     top = own if is_exact else own.max(1, keepdims=True)
     vectors[0], exponents[0] = 0, ZERO_EXPONENT
     vectors[0, :, :width], exponents[0, :, :width] = np.ldexp(mantissas, own - top), top

@@ -138,8 +138,9 @@ def draw_weighted(
             inverse[i] = own if own == ZERO_EXPONENT else -own
         count, size, branches = 0, depth * pitch, at(out, TILE * pitch)
         for state in range(site[STATES]):
-            if weight := weights[site[SLOT] + state]:
-                (factors[count], shift), allowed[count] = split_weight(weight), state
+            if weights[site[SLOT] + state]:
+                factor, shift = split_weight(weights[site[SLOT] + state])
+                factors[count], allowed[count] = factor, state
                 matrix = at(packed, site[OFFSET] + state * size)
                 scale_matrix(
                     at(scaled, count * size), matrix, depth, pitch, at(inverse, 0), columns, shift

@@ -1,4 +1,5 @@
-"""Samples of a monotone circuit: from the output down, each sum picks one of its terms."""
+"""From the output down, each sum picks one term: at random for a monotone circuit's
+samples, or the largest for a deterministic circuit's mode."""
 
 import math
 from typing import NamedTuple
@@ -6,13 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tn2circ.engine.sampling.draws import uniform
+from tn2circ.engine.sampling.continuous import Densities, open_uniform
+from tn2circ.engine.sampling.draws import categorical, uniform
+from tn2circ.engine.sampling.observations import Observations
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.terms import Terms, constants, spell_out
 from tn2circ.graph.expressions import Expression
-from tn2circ.graph.nodes import Add, OneHot
+from tn2circ.graph.nodes import Add, Density, Einsum, OneHot
 from tn2circ.limits import chunks
 from tn2circ.scaled import lift
+
+_SAFE = -700  # the exponential of more than this is a normal double
 
 
 class _Choice(NamedTuple):
@@ -33,58 +38,154 @@ class _Choice(NamedTuple):
         return torch.searchsorted(self.thresholds, target, right=True) - units * self.num_terms
 
 
-class AncestralSampler:
-    def __init__(self, expression: Expression, snapshot: Snapshot) -> None:
+class _Masses(NamedTuple):
+    """Each node's log mass (row or 1, unit), and the choices of those that all rows share."""
+
+    logs: dict[int, Tensor]
+    choices: dict[int, _Choice]
+
+
+class Ancestry:
+    """A smooth, decomposable circuit in logarithms of absolute values, each raised to `power`."""
+
+    def __init__(self, expression: Expression, snapshot: Snapshot, power: int = 1) -> None:
         self._graph = graph = expression.graph
         scopes, value = expression.structure.scopes, constants(graph, snapshot)
+        self._nodes = [number for number, scope in enumerate(scopes) if scope]
+        self._power, self._prior = power, None
         self._terms: dict[int, Terms] = {}
-        self._choices: dict[int, _Choice] = {}
-        log_masses: dict[int, Tensor] = {}
-        for number, (op, inputs, _) in enumerate(graph):
-            if not scopes[number]:
-                continue
-            if isinstance(op, OneHot):
-                options = torch.zeros(op.num_units, 1, dtype=torch.float64, device=snapshot.device)
-            elif isinstance(op, Add):
-                options = torch.stack([log_masses[k] for k in inputs], dim=1)
-            else:
+        self._log_weights: dict[int, Tensor] = {}  # (unit, term)
+        self._densities: dict[int, Densities] = {}
+        for number in self._nodes:
+            if isinstance(graph[number].op, Density):
+                self._densities[number] = Densities(graph, [number], snapshot)
+            elif isinstance(graph[number].op, Einsum):
                 terms = spell_out(graph, scopes, number, value, snapshot)
-                every = torch.arange(terms.num_terms, device=snapshot.device)
-                parts = [log_masses[f.node][terms.units(f, every)] for f in terms.factors]
-                options = torch.stack(parts).sum(0)[:, None]
-                if terms.weight is not None:
-                    options = (options + lift(terms.weight).log_abs()).T
                 self._terms[number] = terms._replace(weight=None)
-            if isinstance(op, Add) or (number in self._terms and terms.weight is not None):
-                self._choices[number] = _Choice.of(options)
-            log_masses[number] = options.logsumexp(1)
+                if terms.weight is not None:
+                    self._log_weights[number] = power * lift(terms.weight).log_abs().T.contiguous()
+        self._row_bytes = 8 * sum(graph[number].op.num_units for number in self._nodes)
+        self._widest = max((terms.num_terms for terms in self._terms.values()), default=1)
 
-    def fill(self, samples: Tensor, snapshot: Snapshot, generator: torch.Generator | None) -> None:
-        """Write a draw into each row of `samples`."""
-        for part in chunks(len(samples), 16 * math.isqrt(len(self._graph)) * 8):
-            self._fill(samples[part], generator)
+    def fill(self, samples: Tensor, given: Observations, generator: torch.Generator | None) -> None:
+        """Complete `samples`, (draw, row, variable), by draws given each row's evidence."""
+        is_prior = not given.pattern.num_states
+        for rows in chunks(len(given.x), 0 if is_prior else self._row_bytes):
+            masses = (is_prior and self._prior) or self._ascend(given[rows], maximises=False)
+            self._prior = masses if is_prior else self._prior  # type: ignore[assignment]
+            draw_bytes = 32 * (self._widest * (not is_prior) + math.isqrt(len(self._nodes)))
+            for draws in chunks(len(samples), draw_bytes * len(given.x[rows])):
+                self._descend(samples[draws, rows], given[rows], masses, generator, maximises=False)
 
-    def _fill(self, samples: Tensor, generator: torch.Generator | None) -> None:
-        # The rows that reach each node, and the unit of it that each has picked.
-        everyone = torch.arange(len(samples), device=samples.device)
-        visits = {len(self._graph) - 1: [(everyone, torch.zeros_like(everyone))]}
-        for number in reversed(range(len(self._graph))):
+    def fill_best(self, samples: Tensor, given: Observations) -> None:
+        """Complete `samples`, (1, row, variable), by each row's largest induced tree."""
+        for rows in chunks(len(given.x), self._row_bytes + 32 * self._widest):
+            masses = self._ascend(given[rows], maximises=True)
+            self._descend(samples[:, rows], given[rows], masses, None, maximises=True)
+
+    def _ascend(self, given: Observations, maximises: bool) -> _Masses:
+        logs: dict[int, Tensor] = {}
+        for number in self._nodes:
+            op, _, variable = self._graph[number]
+            if isinstance(op, OneHot):
+                logs[number] = given.log_weights(variable, op.num_units)
+            elif isinstance(op, Density):
+                x, densities = given.values(variable), self._densities[number]
+                integrals = densities.products(slice(None))[0]
+                logs[number] = self._power * integrals.where(
+                    x.isnan()[:, None], densities.log_values(x)
+                )
+            elif isinstance(op, Add):
+                options = self._options(number, logs)
+                logs[number] = options.amax(2) if maximises else options.logsumexp(2)
+            elif (log_weights := self._log_weights.get(number)) is None:
+                logs[number] = self._options(number, logs)
+            else:
+                logs[number] = _reduce(self._options(number, logs), log_weights, maximises)
+        return _Masses(logs, {})
+
+    def _options(self, number: int, logs: dict[int, Tensor]) -> Tensor:
+        """Return the log masses of a sum's (row, unit, input), or of a product's (row, term)."""
+        if number not in self._terms:
+            inputs = [logs[k] for k in self._graph[number].inputs]
+            return torch.stack(torch.broadcast_tensors(*inputs), dim=2)
+        terms = self._terms[number]
+        every = torch.arange(terms.num_terms, device=logs[terms.factors[0].node].device)
+        parts = [logs[factor.node][:, terms.units(factor, every)] for factor in terms.factors]
+        return sum(parts[1:], parts[0])
+
+    def _descend(
+        self,
+        samples: Tensor,
+        given: Observations,
+        masses: _Masses,
+        generator: torch.Generator | None,
+        maximises: bool,
+    ) -> None:
+        def choose(number: int, rows: Tensor, units: Tensor) -> Tensor:
+            is_shared, log_weights = len(masses.logs[number]) == 1, self._log_weights.get(number)
+            if number not in masses.choices:
+                options = self._options(number, masses.logs)
+                if maximises or not is_shared:
+                    rows = rows * (not is_shared)
+                    scores = (
+                        options[rows, units]
+                        if log_weights is None
+                        else options[rows] + log_weights[units]
+                    )
+                    return (
+                        scores.argmax(1) if maximises else categorical(scores.softmax(1), generator)
+                    )
+                masses.choices[number] = _Choice.of(
+                    options[0] if log_weights is None else options + log_weights
+                )
+            return masses.choices[number].draw(units, generator)
+
+        # For each node: the draws and rows that reach it, and the unit of it that each has picked.
+        every = torch.arange(samples[..., 0].numel(), device=samples.device)
+        start = (every // samples.shape[1], every % samples.shape[1], torch.zeros_like(every))
+        visits = {self._nodes[-1]: [start]}
+        for number in reversed(self._nodes):
             if number not in visits:
                 continue
-            rows, units = (
+            draws, rows, units = (
                 parts[0] if len(parts) == 1 else torch.cat(parts)
                 for parts in zip(*visits.pop(number), strict=True)
             )
             op, inputs, variable = self._graph[number]
-            picks = (
-                self._choices[number].draw(units, generator) if number in self._choices else units
-            )
             if isinstance(op, OneHot):
-                samples[rows, variable] = units
+                samples[draws, rows, variable] = units.to(samples.dtype)
+            elif isinstance(op, Density) and not maximises:
+                levels = open_uniform(len(units), units.device, generator)
+                drawn, known = (
+                    self._densities[number].products(units)[1].icdf(levels),
+                    given.x[rows, variable],
+                )
+                samples[draws, rows, variable] = drawn.where(known.isnan(), known).to(samples.dtype)
             elif isinstance(op, Add):
+                picks = choose(number, rows, units)
                 for position, k in enumerate(inputs):
-                    chosen = picks == position
-                    visits.setdefault(k, []).append((rows[chosen], units[chosen]))
-            else:
+                    if len(chosen := (picks == position).nonzero()[:, 0]):
+                        visits.setdefault(k, []).append(
+                            (draws[chosen], rows[chosen], units[chosen])
+                        )
+            elif isinstance(op, Einsum):
+                picks = choose(number, rows, units) if number in self._log_weights else units
                 for factor in (terms := self._terms[number]).factors:
-                    visits.setdefault(factor.node, []).append((rows, terms.units(factor, picks)))
+                    visits.setdefault(factor.node, []).append(
+                        (draws, rows, terms.units(factor, picks))
+                    )
+
+
+def _reduce(log_terms: Tensor, log_weights: Tensor, maximises: bool) -> Tensor:
+    """Return each unit's sum or maximum over weighted terms, all in logarithms, as (row, unit)."""
+    if not maximises and len(log_terms) > 1:
+        tops = [
+            part.amax(1, keepdim=True).nan_to_num(neginf=0.0) for part in (log_terms, log_weights)
+        ]
+        terms, weights = log_terms - tops[0], log_weights - tops[1]
+        if sum(part.nan_to_num(neginf=0.0).min() for part in (terms, weights)) > _SAFE:
+            return (terms.exp() @ weights.exp().T).log() + tops[0] + tops[1].T
+    reduce = torch.amax if maximises else torch.logsumexp
+    parts = chunks(len(log_terms), 64 * log_weights.numel())
+    return torch.cat([reduce(log_terms[part, None] + log_weights, 2) for part in parts])

@@ -17,7 +17,7 @@ from tn2circ.scaled.floats import double
 from tn2circ.scaled.per_unit import finite
 
 _MAX_DENSE = 2**17  # entries of a Hadamard product's isometry, beyond which it stays factored
-_NEGLIGIBLE = 1e-14  # an eigenvalue of a Gram matrix, relative to the largest
+_WELL_CONDITIONED, _NEGLIGIBLE = 1e-5, 1e-15  # a singular value, relative to the largest
 
 
 class States(NamedTuple):
@@ -112,11 +112,9 @@ class _Builder:
             if min(len(a), len(b)) <= 4 or len(a) * b.numel() <= _MAX_DENSE:
                 frame = self._split(frame.basis, child.basis, a[:, None] * b, exponent)
                 continue
-            values, vectors = torch.linalg.eigh((a.mH @ a) * (b.mH @ b))
-            kept = values > _NEGLIGIBLE * values[-1]
-            roots, vectors = values[kept].sqrt(), vectors[:, kept]
+            roots, vectors = _khatri_rao_spectrum(a, b)
             fork = self.fork(frame.basis, child.basis, a, b, vectors / roots)
-            # Unlike QR, `eigh` leaves noise in a column of zeros, which the exponent keeps at zero.
+            # Unlike QR, this leaves noise in a column of zeros, which its exponent silences.
             frame = _Frame(fork, *_balance((vectors * roots).mH, exponent))
         return self._weigh(frame, region.weight)
 
@@ -147,19 +145,21 @@ class _Builder:
 
     def fork(self, a: Fork | States | None, b: Fork | States, *tensors: Tensor) -> Fork:
         """Return the fork of a tensor (a, b, out), or of its three factors."""
-        if isinstance(a, States) and isinstance(b, States):
-            a = self.fork(None, a, identity(len(tensors[0]), self._snapshot)[None])
+        is_dense = len(tensors) == 1
+        if isinstance(a, States) and isinstance(b, States):  # a path ends in a fork of its own
+            q, r = torch.linalg.qr(tensors[0].flatten(1))
+            a, tensors = (
+                self.fork(None, a, q[None]),
+                (r.reshape(-1, *tensors[0].shape[1:]), *tensors[1:]),
+            )
         if isinstance(a, States) or (
             a and isinstance(b, Fork) and a.num_variables < b.num_variables
         ):
-            swapped = (
-                (tensors[0].transpose(0, 1),)
-                if len(tensors) == 1
-                else (*tensors[1::-1], tensors[2])
-            )
-            return self.fork(b, a, *swapped)
+            if is_dense:
+                return self.fork(b, a, tensors[0].transpose(0, 1))
+            return self.fork(b, a, tensors[1], tensors[0], tensors[2])
         tensors = (
-            (tensors[0].permute(2, 1, 0),) if len(tensors) == 1 else (*tensors[1::-1], tensors[2])
+            (tensors[0].permute(2, 1, 0),) if is_dense else (tensors[1], tensors[0], tensors[2])
         )
         tensors = tuple(tensor.to(self._snapshot.dtype).contiguous() for tensor in tensors)
         return Fork(b, a, tensors, b.num_variables + (a.num_variables if a else 0))
@@ -183,6 +183,20 @@ class _Builder:
         scaled = UnitScaled(scaled.mantissa, scaled.exponent + exponent[:, None])
         top = scaled.exponent.amax(0)
         return scaled.relative_to(finite(top)).to(self._wide), top
+
+
+def _khatri_rao_spectrum(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the singular values and right vectors of the columnwise Kronecker product."""
+    squares, vectors = torch.linalg.eigh((a.mH @ a) * (b.mH @ b))
+    if squares[0] > _WELL_CONDITIONED**2 * squares[-1]:
+        return squares.sqrt(), vectors
+    # The Gram matrix has lost the small directions, and weights that cancel may need them.
+    r = a[:0]
+    for rows in a.split(max(1, _MAX_DENSE // b.numel())):
+        r = torch.linalg.qr(torch.cat([r, (rows[:, None] * b).flatten(0, 1)]), mode="r").R
+    _, values, vectors = torch.linalg.svd(r, full_matrices=False)
+    kept = values > _NEGLIGIBLE * values[0]
+    return values[kept], vectors[kept].mH
 
 
 def _balance(matrix: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import device_of
+
 
 def uniform(count: int, device: torch.device, generator: torch.Generator | None) -> Tensor:
     """Return float64 draws from [0, 1) on `device`, wherever the generator is."""
-    source = generator.device if generator else device
+    source = device_of(generator) or device
     return torch.rand(count, dtype=torch.float64, device=source, generator=generator).to(device)
 
 

@@ -1,4 +1,4 @@
-"""Samples of a squared circuit, in O(K^3) a node, or O(d r^2) a site of a chain."""
+"""Samples of a discrete squared circuit without evidence: O(K^3) a node, or O(d r^2) a site."""
 
 import functools
 
@@ -15,7 +15,7 @@ from tn2circ.graph.expressions import Expression
 from tn2circ.limits import chunks
 
 
-class SquaredSampler:
+class CanonicalSampler:
     def __init__(self, expression: Expression, snapshot: Snapshot) -> None:
         regions = find_regions(expression.graph, expression.structure.scopes, snapshot)
         self._root = canonical_form(regions, snapshot)

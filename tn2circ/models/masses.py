@@ -1,0 +1,147 @@
+"""The mass of each row's evidence, by the cheapest expression that gives it."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tn2circ.circuit import Circuit
+from tn2circ.engine.chain import chain_sites, suits_kernels
+from tn2circ.engine.evaluate import evaluate
+from tn2circ.graph.expressions import Expression, Integral, Marginal, Square
+from tn2circ.graph.nodes import Einsum, Partial
+from tn2circ.models.evidence import Evidence
+from tn2circ.scaled import UnitScaled
+
+_OBSERVED, _INTEGRATED, _MIXED = range(3)
+_PLANNING_WORK = 2**18  # the multiply-adds that take as long as planning one node
+_MAX_PATTERNS = 16  # whose plans are kept
+
+
+class Masses:
+    """A circuit, or its square, as a measure. Logarithms are float64, and lack `log_scale`."""
+
+    def __init__(self, circuit: Circuit, is_squared: bool) -> None:
+        self.circuit, self.is_squared = circuit, is_squared
+        self.mass = Square(circuit.expression) if is_squared else circuit.expression
+        self._total = Integral(self.mass, circuit.scope)
+
+    def log_total(self) -> Tensor:
+        no_rows = torch.empty(1, 0, device=self.circuit.device)
+        return self._evaluate(self._total, no_rows).log_abs()[0, 0]
+
+    def log_complete(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log mass of rows that miss nothing, and the log of the total."""
+        values, total = evaluate([self.circuit.expression, self._total], self.circuit.storage, rows)
+        return self._log_mass(values).expand(len(rows)), total.log_abs()[0, 0]
+
+    def log_masses(self, evidence: Evidence) -> Tensor:
+        """Return the log of the mass that agrees with each row, times its weights."""
+        num_missing = evidence.values.isnan().sum(1)
+        is_complete = num_missing == 0
+        is_empty = (
+            (num_missing == len(self.circuit.scope)) & ~is_complete & (not evidence.layout.width)
+        )
+        result = evidence.x.new_zeros(len(evidence.x), dtype=torch.float64)
+        for chosen, solve in [
+            (is_complete, self._log_complete_masses),
+            (is_empty, lambda part: self.log_total().expand(len(part.x))),
+            (~(is_complete | is_empty), self._log_partial_masses),
+        ]:
+            if chosen.all() and len(chosen):
+                return solve(evidence)
+            if chosen.any():
+                result = result.masked_scatter(
+                    chosen, solve(evidence._replace(x=evidence.x[chosen]))
+                )
+        return result
+
+    def pattern(self, evidence: Evidence, integrates: bool = True) -> Marginal:
+        """Return the expression that is exact about which columns the rows observe."""
+        statuses = self._statuses(evidence)
+        if not integrates:
+            statuses[statuses == _INTEGRATED] = _MIXED
+        return self._marginal(statuses, evidence.layout)
+
+    def cheapest(self, evidence: Evidence, num_rows: int, integrates: bool = True) -> Marginal:
+        """Return the rows' own pattern, unless the one that serves all patterns is cheaper."""
+        statuses, expression = self._statuses(evidence), self.circuit.expression
+        work = num_rows * expression.memo(("work", self.is_squared), self._mixed_work)
+        is_general = work < _PLANNING_WORK * len(expression.graph)
+        if (sites := chain_sites(expression)) and not is_general:
+            # Only runs at the ends of a chain that all rows treat alike save any work.
+            own = statuses[[site.variable for site in sites if site.variable >= 0]]
+            runs = [
+                np.append(end != end[0], True).argmax() * (end[0] != _MIXED)
+                for end in (own, own[::-1])
+            ]
+            shapes = np.array([site.shape for site in sites])
+            is_costly = not integrates or not self.is_squared or sum(runs) < 0.75 * len(own)
+            is_general = is_costly and suits_kernels(shapes, self.circuit, work)
+        if is_general:
+            return self._marginal(np.full_like(statuses, _MIXED), evidence.layout)
+        return self.pattern(evidence, integrates)
+
+    def _evaluate(self, expression: Expression, x: Tensor) -> UnitScaled:
+        return evaluate([expression], self.circuit.storage, x)[0]
+
+    def _log_mass(self, values: UnitScaled) -> Tensor:
+        if values.shape[1] > 1:
+            return (values * values.conj()).sum(1).log_abs()
+        return (1 + self.is_squared) * values.log_abs()[:, 0]
+
+    def _log_complete_masses(self, evidence: Evidence) -> Tensor:
+        values = evidence.values
+        log_masses = self._log_mass(self._evaluate(self.circuit.expression, values)).expand(
+            len(values)
+        )
+        if not evidence.layout.width:
+            return log_masses
+        is_discrete = self.circuit.columns.states(values.device) > 0
+        states = values.detach().where(is_discrete, 0).long()
+        weights = evidence.extras.gather(2, states[..., None])[..., 0].where(is_discrete, 1)
+        return log_masses + UnitScaled.of(weights).log_abs().sum(1)
+
+    def _log_partial_masses(self, evidence: Evidence) -> Tensor:
+        return self._evaluate(self.cheapest(evidence, len(evidence.x)), evidence.x).log_abs()[:, 0]
+
+    def _statuses(self, evidence: Evidence) -> np.ndarray:
+        counts = evidence.values.isnan().sum(0).cpu().numpy()
+        statuses = np.where(
+            counts == 0, _OBSERVED, np.where(counts == len(evidence.x), _INTEGRATED, _MIXED)
+        )
+        if evidence.layout.width:
+            statuses[self.circuit.columns.states(torch.device("cpu")).numpy() > 0] = _MIXED
+        if evidence.layout.has_box:
+            statuses[statuses == _INTEGRATED] = _MIXED
+        return statuses.astype(np.uint8)
+
+    def _marginal(self, statuses: np.ndarray, layout: Partial) -> Marginal:
+        expression = self.circuit.expression
+
+        def make(is_squared: bool, statuses: bytes, layout: Partial) -> Marginal:
+            integrated, mixed = (
+                frozenset(k for k in expression.num_states if statuses[k] == status)
+                for status in (_INTEGRATED, _MIXED)
+            )
+            return Marginal(expression, is_squared, integrated, mixed, layout)
+
+        cached = expression.memo(Marginal, lambda: functools.lru_cache(_MAX_PATTERNS)(make))
+        return cached(self.is_squared, statuses.tobytes(), layout)
+
+    def _mixed_work(self) -> int:
+        """Return about how many multiply-adds a row takes if any variable may be missing."""
+        ops = [node.op for node in self.circuit.expression.graph if isinstance(node.op, Einsum)]
+        return sum(math.prod(op.sizes) * (2 * op.num_units if self.is_squared else 1) for op in ops)
+
+
+def checked_total(log_total: Tensor) -> Tensor:
+    """Return log Z, if the model can be normalised."""
+    if log_total == -math.inf:
+        raise ValueError(
+            "The model's mass is 0 everywhere, so it has no probabilities. "
+            "Look for a core or weight that is all zeros, or for terms that cancel."
+        )
+    return log_total

@@ -1,0 +1,167 @@
+"""Probabilities under evidence, as ratios of masses. Results are float64, with flat batches."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tn2circ.arrays import ArrayLike, as_tensor
+from tn2circ.circuit import Circuit
+from tn2circ.circuit.rows import name_row
+from tn2circ.engine.jobs import Job
+from tn2circ.engine.posteriors import Posteriors
+from tn2circ.limits import check_size, chunks
+from tn2circ.models.evidence import Evidence, broadcast, read_evidence, read_mask
+from tn2circ.models.masses import Masses, checked_total
+
+
+def log_condition(masses: Masses, evidence: Evidence) -> Tensor:
+    """Return the log mass of evidence that is to be conditioned on, and so must be possible."""
+    log_masses = masses.log_masses(evidence)
+    _check_possible(masses, evidence, log_masses)
+    return log_masses
+
+
+def log_conditional(
+    masses: Masses, x: Tensor, observed: ArrayLike, given: ArrayLike, weights: ArrayLike
+) -> tuple[Tensor, torch.Size]:
+    """Return log p(observed | given, weights) for each row, and the batch shape."""
+    x = x.to(masses.circuit.device)
+    is_given = read_mask(False if given is None else given, "given", x)
+    if observed is not None:
+        observed = read_mask(observed, "observed", x)
+        shape = broadcast(
+            "`given`", is_given.shape, broadcast("`observed`", observed.shape, x.shape)
+        )
+        for row, variable in (
+            (is_given & ~observed).expand(shape).reshape(-1, shape[-1]).nonzero()[:1].tolist()
+        ):
+            raise ValueError(
+                f"In {name_row(row, shape[:-1])}, variable {variable} is `given` but not "
+                "`observed`. Only an observed entry can be conditioned on: mark it in both."
+            )
+    evidence = read_evidence(masses.circuit, x, observed, weights, is_given.shape[:-1])
+    is_given = is_given.expand(*evidence.batch, x.shape[-1]).reshape(-1, x.shape[-1])
+    is_target = ~is_given[:, : evidence.layout.first] & masses.circuit.columns.in_scope(x.device)
+    if given is None and weights is None:
+        log_given = checked_total(masses.log_total())
+    else:
+        log_given = log_condition(
+            masses, evidence.with_values(evidence.values.where(~is_target, math.nan))
+        )
+    # A row with nothing to predict has a loss and a gradient of exactly 0.
+    has_target = (is_target & ~evidence.values.isnan()).any(1)
+    return (masses.log_masses(evidence) - log_given).where(has_target, 0), evidence.batch
+
+
+def log_completions(masses: Masses, evidence: Evidence, completions: Tensor) -> Tensor:
+    """Return the log probability of (k, row, variable) completions, given each row's evidence."""
+    values = completions.to(torch.promote_types(completions.dtype, evidence.x.dtype))
+    rows = torch.arange(len(evidence.x), device=values.device).repeat(len(values))
+    log_masses = masses.log_masses(evidence.with_values(values.flatten(0, 1), rows))
+    return log_masses.view(values.shape[:2]) - masses.log_masses(evidence)
+
+
+def table(masses: Masses, evidence: Evidence, variables: list[int]) -> Tensor:
+    """Return the joint table of some variables, as (*batch, *states)."""
+    counts = [masses.circuit.expression.num_states[variable] for variable in variables]
+    if 0 in counts:
+        raise ValueError(
+            f"Variable {variables[counts.index(0)]} is continuous, so it has no table. "
+            "Use `moments`, `log_box_prob`, or `log_prob` for its density."
+        )
+    num_rows, device = len(evidence.x), evidence.x.device
+    check_size("This table", [max(1, num_rows), *counts], 32, "Ask for fewer variables.")
+    size, parts = math.prod(counts), [evidence.x.new_zeros(0, dtype=torch.float64)]
+    places = torch.tensor(
+        [math.prod(counts[k + 1 :]) for k in range(len(counts))], device=device
+    ).long()
+    for part in chunks(num_rows * size, 4 * evidence.x.shape[1] * evidence.x.itemsize):
+        entries = torch.arange(part.start, part.stop, device=device)
+        rows, states = entries // size, entries[:, None] // places % places.new_tensor(counts)
+        values = evidence.values[rows]
+        known = values[:, variables]
+        agrees = ((known == states) | known.isnan()).all(1)
+        values[:, variables] = states.to(values.dtype)
+        parts.append(masses.log_masses(evidence.with_values(values, rows)).where(agrees, -math.inf))
+    log_masses = torch.cat(parts).view(num_rows, size)
+    _check_possible(masses, evidence, log_masses.amax(1))
+    return log_masses.softmax(1).view((*evidence.batch, *counts))
+
+
+def posteriors(masses: Masses, evidence: Evidence) -> Posteriors:
+    """Return every variable's posterior table and moments."""
+    circuit, values = masses.circuit, evidence.values.detach().double()
+    pattern = masses.cheapest(evidence, len(values), integrates=False)
+    result, job = (
+        Posteriors(pattern, evidence.x),
+        Job(pattern, circuit.snapshot(), evidence.x.detach()),
+    )
+    with torch.autocast(circuit.device.type, enabled=False):
+        mass = job.forward()
+        _check_possible(masses, evidence, mass.log_abs()[:, 0])
+        if len(values) and pattern.mixed:
+            job.find_posteriors(mass, result)
+
+    counts, is_known = circuit.columns.states(values.device), ~values.isnan()
+    states = torch.arange(result.probabilities.shape[2], device=values.device, dtype=values.dtype)
+    tables = result.probabilities.clamp_(min=0)  # rounding may leave a zero slightly negative
+    tables /= tables.sum(2, keepdim=True).clamp_(min=1e-300)
+    tables[is_known] = ((values[..., None] == states) & (counts > 0)[:, None])[is_known].double()
+    means = (tables @ states).where(counts > 0, result.means)
+    variances = (
+        (tables * (states - means[..., None]).square()).sum(2).where(counts > 0, result.variances)
+    )
+    result.means, result.variances = (
+        values.where(is_known, means),
+        variances.clamp(min=0) * ~is_known,
+    )
+    return result
+
+
+def read_box(circuit: Circuit, low: ArrayLike, high: ArrayLike) -> Tensor:
+    """Return checked bounds as (*batch, variable, 2)."""
+    ends = [as_tensor(end, name).to(circuit.device) for end, name in ((low, "low"), (high, "high"))]
+    shape = broadcast(
+        "`high`", ends[1].shape, broadcast("`low`", ends[0].shape, (circuit.columns.count,))
+    )
+    if shape[-1] != circuit.columns.count or any(end.is_complex() for end in ends):
+        raise ValueError(f"Give real bounds for each of the {circuit.columns.count} variables.")
+    bounds = torch.stack([end.double().expand(shape) for end in ends], dim=-1)
+    for *row, variable in (~(bounds[..., 0] <= bounds[..., 1])).nonzero()[:1].tolist():
+        first, last = bounds[(*row, variable)].tolist()
+        raise ValueError(
+            f"The box has low = {first} and high = {last} for variable {variable}. "
+            "Give low <= high, with -inf and inf for no bound."
+        )
+    return bounds
+
+
+def log_box(masses: Masses, evidence: Evidence, bounds: Tensor) -> Tensor:
+    """Return the log probability of each row's box, given its evidence."""
+    values = evidence.values
+    bounds = bounds.expand(*evidence.batch, -1, 2).reshape(*values.shape, 2)
+    counts, (low, high) = masses.circuit.columns.states(values.device), bounds.split(1, 2)
+    states = torch.arange(max(2, int(counts.max())), device=values.device)
+
+    def padded(tensor: Tensor) -> Tensor:
+        return torch.nn.functional.pad(tensor, (0, len(states) - tensor.shape[2]))
+
+    weights = ((low <= states) & (states <= high)).double()
+    weights = weights * padded(evidence.extras) if evidence.layout.width else weights
+    boxed = evidence.with_extras(weights.where(counts[:, None] > 0, padded(bounds)), has_box=True)
+    is_outside = (
+        (values < low[..., 0]) | (values > high[..., 0])
+    ) & masses.circuit.columns.in_scope(values.device)
+    log_probs = masses.log_masses(boxed) - log_condition(masses, evidence)
+    return log_probs.clamp(max=0).masked_fill(is_outside.any(1), -math.inf)
+
+
+def _check_possible(masses: Masses, evidence: Evidence, log_masses: Tensor) -> None:
+    for (row,) in (log_masses == -math.inf).nonzero()[:1].tolist():
+        checked_total(masses.log_total())
+        raise ValueError(
+            f"The evidence in {name_row(row, evidence.batch)} has probability 0, so nothing can "
+            "be conditioned on it. Drop that row, or observe less; `log_evidence` gives -inf for "
+            "all such rows."
+        )
