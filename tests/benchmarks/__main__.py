@@ -28,6 +28,10 @@ def peak_bytes():
     )
 
 
+def milliseconds(seconds):
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+
+
 def measure(number, data, seconds):
     """Return a job's row of the table. It runs in a process of its own, so that it starts cold."""
     torch.manual_seed(0)
@@ -48,7 +52,12 @@ def measure(number, data, seconds):
     ours, baseline = map(statistics.median, times.values())
     ratio = baseline / ours
     target = "" if job.target is None else f"{job.target}x" + ", missed" * (ratio < job.target)
-    cells = [job.name, f"{baseline * 1e3:.3g}", f"{ours * 1e3:.3g}", f"{ratio:.1f}x", target]
+    cells = [
+        job.name,
+        *map(milliseconds, (baseline, ours)),
+        f"{ratio:.{1 + (ratio < 1)}f}x",
+        target,
+    ]
     return [*cells, f"{first:.2f}", f"{memory / 2**20:.0f}"]
 
 

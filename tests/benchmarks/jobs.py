@@ -40,6 +40,10 @@ def same_log_probs(ours, theirs):
     assert errors.median() < 1e-5 and errors.max() < 2e-2, errors.max()
 
 
+def same_mean(a, b):
+    assert (a.mean() - b.mean()).abs() < 5 * ((a.var() + b.var()) / len(a)).sqrt()
+
+
 def log_prob(data, *, rank, count, sites=784, states=2, dtype=torch.float32, ragged=False):
     ranks = torch.randint(rank // 4, rank + 1, (sites - 1,)).tolist() if ragged else rank
     cores, x = random_cores([states] * sites, ranks, dtype), rows(data, count, sites, states)
@@ -83,14 +87,14 @@ def drifting_log_prob(data, *, rank, count):
     )
 
 
-def training_contest(model, x, leaves, baseline_loss):
+def training_contest(model, x, leaves, baseline_loss, observed=None):
     (weights,) = model.parameters()
     saved = weights.detach()[0].clone()
 
     def ours():
         # As after an optimiser step, nothing cached is valid.
         weights.data[0] = saved if weights[0] != saved else saved.nextafter(saved + 1)
-        loss = -model.log_prob(x).mean()
+        loss = -model.log_prob(x, observed).mean()
         return loss, torch.autograd.grad(loss, weights)[0].norm()
 
     def baseline():
@@ -115,12 +119,10 @@ def samples(data, *, rank, count, sites, dtype=torch.float64):
     cores = random_cores([2] * sites, rank, dtype)
     model, canonical = t2c.Squared(t2c.TensorTrain(cores)), baselines.right_canonical(cores)
 
-    def same_entropy(*draws):
-        a, b = (baselines.log_amplitude(cores, x) for x in draws)
-        assert (a.mean() - b.mean()).abs() < 5 * ((a.var() + b.var()) / count).sqrt()
-
     return Contest(
-        lambda: model.sample(count), lambda: baselines.sample(canonical, count), same_entropy
+        lambda: model.sample(count),
+        lambda: baselines.sample(canonical, count),
+        lambda *draws: same_mean(*(baselines.log_amplitude(cores, x) for x in draws)),
     )
 
 
@@ -152,6 +154,104 @@ def tree_gradient(data, *, units, count):
         return baselines.tree_log_partition(tables, weights) - 2 * log_amplitudes.mean()
 
     return training_contest(model, x, leaves, loss)
+
+
+def mask(pattern, count, sites):
+    first_half = (torch.arange(sites) < sites // 2).expand(count, -1)
+    return {"first": ~first_half, "second": first_half, "random": torch.rand(count, sites) < 0.5}[
+        pattern
+    ]
+
+
+def masked_chain(data, rank, count, missing, sites=784):
+    cores = random_cores([2] * sites, rank, torch.float32)
+    model = t2c.Squared(t2c.TensorTrain(cores))
+    return model, cores, rows(data, count, sites), mask(missing, count, sites)
+
+
+def marginal_likelihood(data, **sizes):
+    model, cores, x, observed = masked_chain(data, **sizes)
+    log_z = baselines.log_partition(cores)
+    return Contest(
+        lambda: model.log_prob(x, observed),
+        lambda: baselines.log_marginal_mass(cores, x, observed) - log_z,
+        same_log_probs,
+    )
+
+
+def marginal_gradient(data, *, rank, count, missing):
+    train, x = t2c.TensorTrain.random([2] * 784, rank), rows(data, count, 784)
+    cores, observed = (
+        [core.clone().requires_grad_() for core in train.cores],
+        mask(missing, count, 784),
+    )
+
+    def loss():
+        return (
+            baselines.log_partition(cores) - baselines.log_marginal_mass(cores, x, observed).mean()
+        )
+
+    return training_contest(t2c.Squared(train), x, cores, loss, observed)
+
+
+def posteriors(data, **sizes):
+    model, cores, x, observed = masked_chain(data, **sizes)
+    return Contest(
+        lambda: model.marginals(x, observed),
+        lambda: baselines.marginals(cores, x, observed),
+        partial(torch.testing.assert_close, rtol=0, atol=1e-3),
+    )
+
+
+def conditional_samples(data, **sizes):
+    model, cores, x, observed = masked_chain(data, **sizes)
+    baseline = partial(baselines.conditional_sample, cores, x, observed)
+    if sizes["missing"] == "second":
+        prefix = x[:, : len(cores) // 2]
+        baseline = partial(baselines.complete_prefix, baselines.right_canonical(cores), prefix)
+
+    def check(*draws):
+        assert all(torch.equal(each[observed], x[observed]) for each in draws)
+        same_mean(*(baselines.log_amplitude(cores, each) for each in draws))
+
+    return Contest(lambda: model.sample((), x, observed), baseline, check)
+
+
+def tree_marginal_likelihood(data, *, units, count, missing):
+    (model, tables, weights), x = balanced_tree(units), rows(None, count, 1024, 256)
+    log_z, observed = baselines.tree_log_partition(tables, weights), mask(missing, count, 1024)
+    return Contest(
+        lambda: model.log_prob(x, observed),
+        lambda: baselines.tree_log_marginal_mass(tables, weights, x, observed) - log_z,
+        same_log_probs,
+    )
+
+
+def psd_samples(data, *, num_anchors, num_variables, count):
+    root, anchors = (torch.randn(num_anchors, n).double() for n in (num_anchors, num_variables))
+    model = t2c.Squared(t2c.PSDModel(root @ root.T, anchors))
+    return Contest(
+        lambda: model.sample(count),
+        lambda: baselines.psd_sample(root @ root.T, anchors, count),
+        lambda *draws: same_mean(*map(model.log_prob, draws)),
+    )
+
+
+def tree_samples(data, *, sites, count):
+    """There is no baseline sampler: a draw is timed against one evaluation under the same mask."""
+    circuit = t2c.random_circuit(t2c.trees.balanced(sites), units=16, num_states=2)
+    model, x, observed = (
+        t2c.Squared(circuit),
+        rows(None, count, sites),
+        mask("random", count, sites),
+    )
+
+    def check(draws, _):
+        assert torch.equal(draws[observed], x[observed])
+
+    return Contest(
+        lambda: model.sample((), x, observed), lambda: model.log_prob(x, observed), check
+    )
 
 
 def job(name, target, prepare, **sizes):
@@ -196,6 +296,56 @@ JOBS = [
         "loss and gradient, 32 sites, rank 16, 256 rows", 2, gradient, rank=16, count=256, sites=32
     ),
     job("1,000 samples, 32 sites, rank 32, float64", 2, samples, rank=32, count=1000, sites=32),
+    *(
+        job(f"{name}, {missing} half missing", target, prepare, rank=32, count=256, missing=missing)
+        for name, prepare, missing, target in [
+            ("log_prob", marginal_likelihood, "first", 40),
+            ("log_prob", marginal_likelihood, "second", 40),
+            ("log_prob", marginal_likelihood, "random", 3),
+            ("loss and gradient", marginal_gradient, "second", 2),
+            ("loss and gradient", marginal_gradient, "random", 2),
+            ("marginals", posteriors, "random", 2),
+            ("sample", conditional_samples, "random", 2),
+            ("sample", conditional_samples, "second", 2),
+        ]
+    ),
+    job(
+        "log_prob, 787 sites, rank 27, random half missing",
+        3,
+        marginal_likelihood,
+        rank=27,
+        count=250,
+        missing="random",
+        sites=787,
+    ),
+    job(
+        "tree log_prob, second half missing",
+        2,
+        tree_marginal_likelihood,
+        units=32,
+        count=64,
+        missing="second",
+    ),
+    job(
+        "tree log_prob, random half missing",
+        2,
+        tree_marginal_likelihood,
+        units=32,
+        count=64,
+        missing="random",
+    ),
+    job(
+        "2,000 PSD samples, 32 anchors, 4 variables",
+        2,
+        psd_samples,
+        num_anchors=32,
+        num_variables=4,
+        count=2000,
+    ),
+    *(
+        job(f"tree draws, {n:,} variables", None, tree_samples, sites=n, count=64)
+        for n in (64, 256, 1024, 4096)
+    ),
     job("tree log_prob, 32 units, 256 rows", None, tree_log_prob, units=32, count=256),
     job("tree loss and gradient, 32 units, 256 rows", None, tree_gradient, units=32, count=256),
 ]
