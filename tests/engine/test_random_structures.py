@@ -103,6 +103,17 @@ def test_products_of_compatible_circuits(data):
     assert_integral(data.draw, t2c.multiply(t2c.conjugate(a), b), dense)
 
 
+def test_forgetting_messages_to_fit_the_budget_keeps_draws_exact():
+    circuit = t2c.random_circuit(t2c.trees.balanced(64), units=3, num_states=2, dtype=torch.float64)
+    circuit.store.weights.data.normal_()
+    model, x = t2c.Squared(circuit), torch.randint(2, (64,))
+    observed = torch.rand(64) < 0.5
+    observed[[0, 1, 40]] = False
+    with t2c.memory_budget(2**23):
+        samples = model.sample((), x.expand(5000, -1), observed)
+    assert_fits(samples[:, [0, 1, 40]], model.marginal([0, 1, 40], x, observed).detach())
+
+
 def test_wide_hadamard_layers_sample_in_factored_form(monkeypatch):
     monkeypatch.setattr(canonical, "_MAX_DENSE", 0)
 

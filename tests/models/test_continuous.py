@@ -111,7 +111,7 @@ def test_samples_fall_in_boxes_as_often_as_they_should(case, rows):
     low, high = (torch.cartesian_prod(ends, states, ends) for ends in (edges[:-1], edges[1:]))
     for row, draws in zip(rows, samples.unbind(1), strict=True):
         assert (draws == row)[:, ~row.isnan()].all()
-        cells = torch.bucketize(draws, edges[1:-1])
+        cells = torch.bucketize(draws.contiguous(), edges[1:-1])
         cells[:, 1] = draws[:, 1]
         assert_fits(cells, model.log_box_prob(low, high, row).exp().detach().view(8, 3, 8))
 

@@ -20,7 +20,7 @@ from tn2circ.scaled.floats import double
 # A job with less work per step than this is bound by call overhead. Double precision is
 # then free, and needs far fewer rescalings.
 _SMALL_STEP = 2**16
-_CACHE_BYTES, _STEP_BYTES, _MIN_ROWS = 2**25, 2**18, 64
+_CACHE_BYTES, _STEP_BYTES = 2**25, 2**18
 
 
 def forward(plan: Plan, snapshot: Snapshot, x: Tensor, is_double: bool = False) -> UnitScaled:
@@ -76,9 +76,9 @@ def split_rows(
     row_bytes = max(1, 2 * per_row * itemsize)
     if keeps_all:  # each chunk makes a gradient of every weight, so there should be few
         return chunks(num_rows, row_bytes)
-    # Rows that stay in the cache are faster, as long as each step has enough to do.
-    cached = max(_CACHE_BYTES, _STEP_BYTES * len(plan.row_steps)) // row_bytes
-    return chunks(num_rows, row_bytes, max(_MIN_ROWS, cached) if device.type == "cpu" else num_rows)
+    # Rows that stay in the cache are faster, as long as they outweigh the calls and the weights.
+    cached = max(_CACHE_BYTES, _STEP_BYTES * len(plan.row_steps), 4 * plan.num_weights * itemsize)
+    return chunks(num_rows, row_bytes, cached // row_bytes if device.type == "cpu" else num_rows)
 
 
 def _forward(plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier]) -> UnitScaled:

@@ -64,6 +64,15 @@ class Plan:
         return shared, per_row
 
     @functools.cached_property
+    def num_weights(self) -> int:
+        """The shared numbers that every chunk of rows is multiplied by."""
+        return sum(
+            step.num_folds * step.pairing.adjoints[1].num_units
+            for step in self.steps
+            if isinstance(step, steps.Contract) and step.sums_rows[1]
+        )
+
+    @functools.cached_property
     def num_values(self) -> dict[bool, tuple[int, int]]:
         """The peak count of numbers held, (shared, for each row), with and without gradients."""
         sizes = [0 if isinstance(s, steps.Load) else s.num_folds * s.num_units for s in self.steps]

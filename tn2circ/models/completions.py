@@ -1,5 +1,7 @@
 """Rows with their missing entries filled in: at random, or by the most probable values."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -19,13 +21,14 @@ def sample(
     masses: Masses, evidence: Evidence, count: int, generator: torch.Generator | None
 ) -> Tensor:
     """Return `count` draws for each row, as (draw, row, variable)."""
-    circuit = masses.circuit
-    log_condition(masses, evidence)
-    samples = _blank(masses, evidence, count)
+    circuit, samples = masses.circuit, _blank(masses, evidence, count)
+    check = functools.partial(log_condition, masses, evidence)
     if samples.numel() and evidence.values.isnan().any():
         given = Observations(evidence.x.detach(), masses.pattern(evidence))
         with torch.autocast(circuit.device.type, enabled=False):
-            choice.fill(samples, given, circuit.snapshot(), generator)
+            choice.fill(samples, given, circuit.snapshot(), generator, check)
+    else:
+        check()
     return samples
 
 

@@ -61,7 +61,7 @@ class PackedChain:
         workers = threads.num_workers(work)
         threads.run(task, split_evenly(len(self.sites), workers), workers)
 
-    def pad(self, widths: Array) -> Array:
+    def pad(self, widths: Any) -> Any:
         lanes = VECTOR_BYTES // self.dtype.itemsize
         return -(-widths // lanes) * lanes
 

@@ -10,8 +10,10 @@ from tn2circ.engine.kernels.blocks import STATES, TILE, Array
 from tn2circ.engine.kernels.gram import Record
 from tn2circ.engine.kernels.norms import GramWalker, over_rows
 from tn2circ.engine.kernels.packed import PackedChain
+from tn2circ.engine.kernels.vectors import ZERO_EXPONENT
 from tn2circ.limits import split_evenly
 from tn2circ.scaled import UnitScaled
+from tn2circ.scaled.per_unit import finite
 
 _BLOCK = 256  # rows that walk together
 
@@ -31,47 +33,60 @@ def draw_isometric(chain: PackedChain, samples: Tensor, seed: int) -> None:
 
 def draw_weighted(
     chain: PackedChain, weights: Array, numbers: Array, samples: Tensor, seed: int
-) -> None:
-    """Fill the rows `numbers[k]` of `samples` under `weights[k]`, with a Gram walk for each k."""
-    out, one = samples.numpy(), np.ones((1, 1))
+) -> bool:
+    """Fill the rows `numbers[k]` of `samples` under `weights[k]`, with a Gram walk for each k.
+
+    Returns whether all had a positive mass.
+    """
+    out, starts, masses = samples.numpy(), np.ones((numbers.shape[1], 1)), np.zeros(len(weights))
     chain.mirror  # noqa: B018  # made once, before any thread asks
 
     def draw_rows(rows: range) -> None:
         walker = GramWalker(chain, from_end=True, keeps_all=True)
         for row in rows:
-            walker.walk(weights[row])
-            starts = np.broadcast_to(one, (numbers.shape[1], 1))
-            arguments = 0, weights[row], walker.record, seed, numbers[row], starts, out
-            _draw(chain, *arguments, is_parallel=len(weights) == 1)
+            masses[row], _ = walker.walk(weights[row])
+            if masses[row] > 0:
+                arguments = 0, weights[row], walker.record, seed, numbers[row], starts, out
+                _draw(chain, *arguments, is_parallel=len(weights) == 1)
 
     over_rows(chain, len(weights), draw_rows)
+    return bool((masses > 0).all())
 
 
 def draw_after(
     chain: PackedChain, x: Tensor, cuts: Array, numbers: Array, samples: Tensor, seed: int
-) -> None:
+) -> bool:
     """Fill the rows `numbers[k]` of `samples`, given the first `cuts[k]` sites of `x[k]`.
 
-    All rows share one Gram walk, and so each costs only a vector's.
+    All rows share one Gram walk, and so each costs only a vector's. Returns whether all
+    had a positive mass.
     """
     weights = np.ones(chain.sites[:, STATES].sum())
     if "record" not in chain.memo:
         walker = GramWalker(chain, from_end=True, keeps_all=True)
         walker.walk(weights)
         chain.memo["record"] = walker.record
-    places, _, scales = record = chain.memo["record"]
+    places, grams, scales = record = chain.memo["record"]
     for cut in np.unique(cuts).tolist():
-        rows = np.flatnonzero(cuts == cut)
-        starts = np.ones((len(rows), 1))
-        if cut:
-            known = real_values(chain, x[torch.from_numpy(rows)], cut)
-            own = torch.from_numpy(scales[places[-1 - cut, 1] :][: known.shape[1]])
-            known = UnitScaled(known.mantissa, known.exponent + own)
-            starts = known.relative_to(known.exponent.amax(1, keepdim=True)).numpy()
-        starts = starts.repeat(numbers.shape[1], 0)
-        _draw(
-            chain, cut, weights, record, seed, numbers[rows].ravel(), starts, samples.numpy(), True
+        rows, (gram_at, scales_at) = np.flatnonzero(cuts == cut), places[-1 - cut]
+        known = UnitScaled.of(torch.from_numpy(np.ones((len(rows), 1))))
+        known = real_values(chain, x[torch.from_numpy(rows)], cut) if cut else known
+        width = known.shape[1]
+        own = scales[scales_at:][:width]
+        exponent = known.exponent + torch.from_numpy(np.where(own == ZERO_EXPONENT, -np.inf, own))
+        starts = UnitScaled(known.mantissa, exponent).relative_to(
+            finite(exponent.amax(1, keepdim=True))
         )
+        gram = grams[gram_at:][: width * chain.pad(width)].reshape(width, -1)[:, :width]
+        if not ((starts @ torch.from_numpy(gram).double() * starts).sum(1) > 0).all():
+            return False
+        arguments = (
+            numbers[rows].ravel(),
+            starts.numpy().repeat(numbers.shape[1], 0),
+            samples.numpy(),
+        )
+        _draw(chain, cut, weights, record, seed, *arguments, is_parallel=True)
+    return True
 
 
 def _draw(

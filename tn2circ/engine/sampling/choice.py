@@ -1,12 +1,14 @@
 """Which sampler serves a model and its evidence."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from tn2circ.engine.chain import chain_of, kernels
+from tn2circ.engine.sampling import conditional
 from tn2circ.engine.sampling.ancestral import Ancestry
-from tn2circ.engine.sampling.conditional import ConditionalSampler
 from tn2circ.engine.sampling.draws import seed_from
 from tn2circ.engine.sampling.observations import Observations
 from tn2circ.engine.sampling.unconditional import CanonicalSampler
@@ -15,22 +17,33 @@ from tn2circ.limits import chunks
 
 
 def fill(
-    samples: Tensor, given: Observations, snapshot: Snapshot, generator: torch.Generator | None
+    samples: Tensor,
+    given: Observations,
+    snapshot: Snapshot,
+    generator: torch.Generator | None,
+    check: Callable[[], object],
 ) -> None:
-    """Complete `samples`, (draw, row, variable), by draws given each row's possible evidence."""
+    """Complete `samples`, (draw, row, variable), by draws given each row's evidence.
+
+    `check` raises if some evidence is impossible. The kernels find that out on their way.
+    """
     pattern, expression = given.pattern, given.pattern.operand
+    if (
+        pattern.is_squared
+        and pattern.num_states
+        and _fill_chain(samples, given, snapshot, generator)
+    ):
+        return
+    check()
     if not pattern.is_squared:
         ancestry(given, snapshot).fill(samples, given, generator)
-    elif not pattern.num_states and not samples.is_floating_point():
+    elif pattern.num_states or samples.is_floating_point():
+        conditional.fill(samples, given, snapshot, generator)
+    else:
         sampler = snapshot.memo(
             CanonicalSampler, lambda: CanonicalSampler(expression, snapshot), expression
         )
         sampler.fill(samples.flatten(0, 1), snapshot, generator)
-    elif not _fill_chain(samples, given, snapshot, generator):
-        tree = snapshot.memo(
-            ConditionalSampler, lambda: ConditionalSampler(pattern, snapshot), pattern
-        )
-        tree.fill(samples, given, generator)
 
 
 def ancestry(given: Observations, snapshot: Snapshot) -> Ancestry:
@@ -43,7 +56,7 @@ def ancestry(given: Observations, snapshot: Snapshot) -> Ancestry:
 def _fill_chain(
     samples: Tensor, given: Observations, snapshot: Snapshot, generator: torch.Generator | None
 ) -> bool:
-    """Fill the samples by the kernels and return True, if this is a job for them."""
+    """Fill the samples by the kernels and return True, if it suits them and all masses are positive."""
     x, pattern, (num_draws, num_rows, _) = given.x, given.pattern, samples.shape
     if (chain := chain_of(pattern.operand, snapshot)) is None:
         return False
@@ -55,22 +68,27 @@ def _fill_chain(
     pending, is_missing = np.ones(num_rows, bool), np.isnan(x.numpy())
 
     # A row that observes only one end needs no Gram matrices of its own.
-    for is_reversed in (False, True)[
-        : 0 if pattern.evidence.width else 1 + (pattern.operand.num_outputs == 1)
-    ]:
-        is_known = ~is_missing[:, chain.variables[:: -1 if is_reversed else 1]]
-        has_variable = chain.variables[:: -1 if is_reversed else 1] >= 0
-        cuts = np.append(is_known | ~has_variable, np.zeros((num_rows, 1), bool), 1).argmin(1)
-        is_beyond = np.arange(len(has_variable)) >= cuts[:, None]
-        rows = np.flatnonzero(pending & ~(is_known & has_variable & is_beyond).any(1))
-        if len(rows):
-            directed = chain_of(pattern.operand, snapshot, is_reversed=is_reversed)
-            if directed and (cores := directed.packed(snapshot, work)):
-                known = x[torch.from_numpy(rows)].nan_to_num()
-                kernels().draw_after(cores, known, cuts[rows], numbers[rows], out, seed)
-                pending[rows] = False
+    directions = [False, True] if pattern.operand.num_outputs == 1 else [False]
+    for is_reversed in [] if pattern.evidence.width else directions:
+        cuts = _cuts(is_missing, chain.variables[::-1] if is_reversed else chain.variables)
+        if not len(rows := np.flatnonzero(pending & (cuts >= 0))):
+            continue
+        directed = chain_of(pattern.operand, snapshot, is_reversed=is_reversed)
+        if directed and (cores := directed.packed(snapshot, work)):
+            known, pending[rows] = x[torch.from_numpy(rows)].nan_to_num(), False
+            if not kernels().draw_after(cores, known, cuts[rows], numbers[rows], out, seed):
+                return False
     remaining = np.flatnonzero(pending)
     for part in chunks(len(remaining), 64 * int(chain.shapes[:, 1].sum())):
         weights = chain.state_weights(x[torch.from_numpy(remaining[part])], pattern.evidence)
-        kernels().draw_weighted(packed, weights, numbers[remaining[part]], out, seed)
+        if not kernels().draw_weighted(packed, weights, numbers[remaining[part]], out, seed):
+            return False
     return True
+
+
+def _cuts(is_missing: np.ndarray, variables: np.ndarray) -> np.ndarray:
+    """Return each row's first missing site, or -1 if it observes any after that."""
+    is_open = is_missing[:, variables] & (variables >= 0)
+    cuts = np.where(is_open.any(1), is_open.argmax(1), len(variables))
+    is_beyond = np.arange(len(variables)) >= cuts[:, None]
+    return np.where((is_beyond & ~is_open & (variables >= 0)).any(1), -1, cuts)
