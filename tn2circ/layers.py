@@ -14,7 +14,7 @@ from tn2circ.arrays import ArrayLike, as_parameter, check_axes
 
 
 class Array(NamedTuple):
-    """A copy of a layer's parameter, with the object that the user passed, whose identity ties it."""
+    """A copy of a layer's parameter, with the user's own object, whose identity ties it."""
 
     values: Tensor
     source: object

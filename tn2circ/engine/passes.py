@@ -45,12 +45,8 @@ def backward(
 
 def add_gradients(gradients: Sequence[Tensor], run: Run, rows: Tensor) -> None:
     """Add to `gradients`, which are like the snapshot's flats, and then perhaps like `x`."""
-    for op, index, gradient in run.weight_gradients:
-        stack = run.snapshot.stack(op, gradients)
-        gradient = gradient if stack.is_complex() else gradient.real
-        stack.index_add_(0, index, gradient.to(stack.dtype).view(-1, *stack.shape[1:]))
-    for job, adjoint in run.subcircuit_adjoints:
-        job.backward(adjoint, gradients[: len(run.snapshot.flats)])
+    for update in run.updates:
+        update(gradients[: len(run.snapshot.flats)])
     if len(gradients) > len(run.snapshot.flats):
         for columns, gradient in run.x_gradients:
             entries = (rows[:, None], columns)

@@ -114,7 +114,7 @@ class Plan:
         op, count = nodes[0].op, len(nodes)
         columns = list(zip(*(node.inputs for node in nodes), strict=True))
         if isinstance(op, Einsum):
-            return self._add_einsum(op, count, list(map(self._source, columns, op.conjugated)))
+            return self._add_einsum(op, columns)
         if isinstance(op, Add):
             sources = tuple(map(self._source, columns))
             return self._add(steps.Total(count, op.num_units, *self._needs(sources), sources))
@@ -124,7 +124,7 @@ class Plan:
             head = count, op.num_units, True, self._needs(sources)[1], sources
             if isinstance(op, Choose):
                 return self._add(steps.Select(*head, variables))
-            return self._add(steps.Gather(*head, op.shape, variables))
+            return self._add(steps.Gather(*head, op.shape, variables, self._table(op, columns[0])))
         if isinstance(op, Density):
             weights = [[self._nodes[k] for k in column] for column in columns]
             parameters = tuple((w[0].op, self._tensor([n.index for n in w])) for w in weights)
@@ -145,7 +145,9 @@ class Plan:
             return self._add(steps.Delegate(count, op.num_units, True, not finds_shares, (), op))
         return self._add(steps.Constant(count, op.num_units, False, False, (), op))
 
-    def _add_einsum(self, op: Einsum, count: int, sources: list[Source]) -> int:
+    def _add_einsum(self, op: Einsum, columns: list[tuple[int, ...]]) -> int:
+        count, sources = len(columns[0]), list(map(self._source, columns, op.conjugated))
+        is_gram = _is_gram(op) and columns[0] == columns[1]
         needs = [self._needs([source]) for source in sources]
         inputs = [[self.steps[piece.step] for piece in source.pieces] for source in sources]
         messages = [
@@ -166,9 +168,19 @@ class Plan:
                 ends_node=position == len(path),
                 sums_rows=(False, has_rows and not right_rows),
                 differentiates=(left_gradient, right_gradient),
+                is_gram=is_gram,
             )
             sources.append(Source((Piece(self._add(step), None, None),)))
         return len(self.steps) - 1
+
+    def _table(self, op: Pick, numbers: Sequence[int]) -> tuple[Weight, Tensor] | None:
+        """Return the stored matrices that a pick takes whole rows of, if it does."""
+        weight, nodes = self._nodes[numbers[0]].op, [self._nodes[k] for k in numbers]
+        if not isinstance(weight, Weight) or weight.transposed:
+            return None
+        if op.shape != (1, *self._snapshot.block(weight).shape[1:]):
+            return None
+        return weight, self._tensor([node.index for node in nodes])
 
     def _needs(self, sources: Sequence[Source]) -> tuple[bool, bool]:
         """Return whether any source has rows, and whether any has a gradient."""
@@ -209,6 +221,19 @@ class Plan:
 
     def _tensor(self, numbers: list[int]) -> Tensor:
         return torch.tensor(numbers, device=self._device)
+
+
+def _is_gram(op: Einsum) -> bool:
+    """Return whether an einsum is `sa,sb->ab`, with one operand conjugated."""
+    if len(op.inputs) != 2 or op.conjugated[0] == op.conjugated[1]:
+        return False
+    a, b = op.inputs
+    return (
+        len(a) == len(b) == 2
+        and a[0] == b[0]
+        and op.output == (a[1], b[1])
+        and op.sizes[a[1]] == op.sizes[b[1]]
+    )
 
 
 def _pieces(step: Step) -> list[Piece]:

@@ -1,4 +1,4 @@
-"""The ways to compute a job on a chain. Each declines, with None or False, what a plan does better."""
+"""The ways to compute a job on a chain. With None or False, each leaves a job to the plan."""
 
 from collections.abc import Sequence
 

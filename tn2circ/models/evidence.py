@@ -114,9 +114,9 @@ def _read_weights(circuit: Circuit, weights: ArrayLike) -> Tensor:
     is_state = torch.arange(expected[1], device=counts.device) < counts[:, None]
     weights = weights.where(is_state, 1)  # padding may hold anything
     for *row, variable, state in (~((weights >= 0) & (weights < math.inf))).nonzero()[:1].tolist():
+        value, where = weights[(*row, variable, state)].item(), f" in row {tuple(row)}" * bool(row)
         raise ValueError(
-            f"`weights` holds {weights[(*row, variable, state)].item()} for state {state} of variable "
-            f"{variable}{f' in row {tuple(row)}' if row else ''}. Weights are finite and not "
-            "negative: for logits, pass their softmax."
+            f"`weights` holds {value} for state {state} of variable {variable}{where}. "
+            "Weights are finite and not negative: for logits, pass their softmax."
         )
     return weights

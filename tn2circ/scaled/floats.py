@@ -58,7 +58,7 @@ def scale(tensor: Tensor, factor: Tensor) -> Tensor:
 
 
 def safe_dtype(tensors: Sequence[Tensor], log2_factor: float = 0.0) -> torch.dtype | None:
-    """Return the tensors' dtype, or else its double, if no contraction of them can leave its range."""
+    """Return the tensors' dtype, or its double, if no contraction of them can leave its range."""
     low = high = abs(log2_factor)
     for tensor in tensors:
         least, top = log2_range(tensor)

@@ -31,6 +31,7 @@ class Pairing:
         self._right = self._regrouping(right, batch, summed, right_only)
         self._grouped = (self._size(batch), self._size(left_only), self._size(right_only))
         self._result = self._regrouping(batch + left_only + right_only, output)
+        self._is_transposed = output == batch + right_only + left_only and bool(self._result[1])
         self._spreads = [
             self._regrouping(labels, *((label,) * (label in labels) for label in output))
             for labels in (left, right)
@@ -73,6 +74,8 @@ class Pairing:
             a, b = self.broadcast(a, b)
             return (a * b).reshape(folds, -1, self.num_units)
         left, right = self.matrices(a, b, sum_rows)
+        if self._is_transposed and (sum_rows or a.shape[1] == b.shape[1]):  # BLAS does it for free
+            return right.mT.bmm(left.mT).view(folds, -1, self.num_units)
         return self.restore(left.bmm(right), folds, b.shape[1] == 1)
 
     def _size(self, labels: Labels) -> int:

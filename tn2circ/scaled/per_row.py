@@ -166,15 +166,15 @@ class RowScaled:
         noise = self._noise(floor, noise, sizes_of(self.mantissa).amin(2, keepdim=True))
         return UnitScaled.of(self.mantissa, exponent), noise.any(0)[:, 0]
 
-    def to_gradient(self) -> tuple[Tensor, Tensor]:
-        """Return plain numbers, and whether any has an error that a gradient could show."""
+    def to_gradient(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return plain numbers as two factors, and whether a gradient could show their error."""
         exponent, floor, noise = self._all_marks().split(1, 2)
         limits = float_format(self.mantissa.dtype)
         # In units of the smallest normal number, which the factor itself may lose.
         error = (self._noise(floor, noise).log2() + exponent).clamp_(min=0) + self.high
         is_doubtful = (error > -0.6 * limits.min_exponent) | (exponent > limits.max_exponent)
         factor = exponent.exp2().to(self.mantissa.dtype.to_real())
-        return scale(self.mantissa, factor), is_doubtful.any()
+        return self.mantissa, factor, is_doubtful.any()
 
     def _all_marks(self) -> Tensor:
         shape = (*self.shape[:2], 3)

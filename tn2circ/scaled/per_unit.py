@@ -158,8 +158,9 @@ class UnitScaled:
     def to_units(self) -> tuple["UnitScaled", Tensor]:
         return self, self.exponent.new_zeros(self.shape[1], dtype=torch.bool)
 
-    def to_gradient(self) -> tuple[Tensor, Tensor]:
-        return self.to_tensor(self.mantissa.dtype), self.exponent.new_zeros((), dtype=torch.bool)
+    def to_gradient(self) -> tuple[Tensor, Tensor, Tensor]:
+        one = self.exponent.new_ones(1, 1, 1)
+        return self.to_tensor(self.mantissa.dtype), one, one.new_zeros((), dtype=torch.bool)
 
     def to_tensor(self, dtype: torch.dtype) -> Tensor:
         """Return plain numbers, which are 0 or infinite where `dtype` cannot hold them."""

@@ -56,7 +56,7 @@ def ancestry(given: Observations, snapshot: Snapshot) -> Ancestry:
 def _fill_chain(
     samples: Tensor, given: Observations, snapshot: Snapshot, generator: torch.Generator | None
 ) -> bool:
-    """Fill the samples by the kernels and return True, if it suits them and all masses are positive."""
+    """Fill the samples by the kernels and return True, if they suit and all masses are positive."""
     x, pattern, (num_draws, num_rows, _) = given.x, given.pattern, samples.shape
     if (chain := chain_of(pattern.operand, snapshot)) is None:
         return False

@@ -1,4 +1,4 @@
-"""Continuous leaves in the samplers: their values, integrals, and the inverse of a mixture's CDF."""
+"""Continuous leaves in the samplers: values, integrals, and the inverse of a mixture's CDF."""
 
 from collections.abc import Sequence
 

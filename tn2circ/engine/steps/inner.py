@@ -1,0 +1,133 @@
+"""Steps that combine the results of others."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tn2circ.engine.steps.base import Run, Step, Value, take
+from tn2circ.graph.nodes import Weight
+from tn2circ.scaled import Pairing
+
+
+@dataclass
+class Gather(Step):
+    shape: tuple[int, int, int]  # (before, state, after)
+    variables: Tensor
+    table: tuple[Weight, Tensor] | None  # the stored matrices whose rows it takes, if that is all
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        (source,), (before, num_states, after) = self.sources, self.shape
+        # A table is read in place, because taking its folds first would copy all of it.
+        if len(source.pieces) == 1:
+            table, folds = values[source.pieces[0].step], source.pieces[0].folds
+        else:
+            table, folds = source.read(values), None
+        folds = take(torch.arange(table.shape[0], device=self.variables.device), folds)
+        states = run.states(self.variables)
+
+        def gather(tensor: Tensor) -> Tensor:
+            if before > 1:
+                picked = tensor.reshape(-1, *self.shape)[folds[:, None], :, states]
+            else:
+                index = states + num_states * folds[:, None]
+                picked = tensor.reshape(-1, after).index_select(0, index.flatten())
+            return picked.reshape(*states.shape, self.num_units)
+
+        return table.pick(gather, folds)
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
+        before, num_states, after = self.shape
+        states = run.states(self.variables)
+        if self.table:  # straight into the table's gradient, which has far more rows
+            op, index = self.table
+            rows, gradient = (states + num_states * index[:, None]).flatten(), run.plain(adjoint)
+            run.update(
+                op,
+                gradient,
+                lambda stack, g: stack.view(-1, after).index_add_(0, rows, g.flatten(0, 1)),
+            )
+            return (None,)
+        first = torch.arange(self.num_folds, device=states.device)[:, None] * num_states
+        sums = adjoint.add_rows_at(states + first, num_states)  # (fold, state, before*after)
+        shape = (self.num_folds, 1, -1)
+        return (
+            sums.move(lambda t: t.unflatten(2, (before, after)).transpose(1, 2).reshape(shape)),
+        )
+
+
+@dataclass
+class Select(Step):
+    """The first operand where a row observes the variable, and else the shared second."""
+
+    variables: Tensor
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        observed, summed = (source.read(values) for source in self.sources)
+        return observed.where(~run.columns(self.variables).isnan()[..., None], summed)
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> list:
+        is_missing = run.columns(self.variables).isnan()[..., None]
+        pairing = Pairing((0,), (), (0,), (self.num_units,))
+        return [
+            adjoint.contract(run.tier.numbers.of_bits(bits.to(run.tier.dtype)), pairing, sums_rows)
+            for bits, sums_rows in ((~is_missing, False), (is_missing, True))
+        ]
+
+
+@dataclass
+class Contract(Step):
+    pairing: Pairing
+    ends_node: bool
+    sums_rows: tuple[bool, bool]  # whether each operand's adjoint is a sum over rows
+    differentiates: tuple[bool, bool]
+    is_gram: bool  # of one matrix with its own conjugate
+
+    @property
+    def num_operations(self) -> int:
+        return self.num_folds * self.num_units * self.pairing.num_terms
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        left, right = self.sources
+        product = left.read(values).contract(right.read(values), self.pairing)
+        return product.settle(self.fan_in) if self.ends_node else product
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> list:
+        adjoint = adjoint.settle(2) if self.ends_node else adjoint
+        if self.is_gram:  # both adjoints go to one matrix, so one product gives their sum
+            shape = (*adjoint.shape[:2], math.isqrt(self.num_units), -1)
+            mirrored = adjoint.move(lambda t: t.reshape(shape).mT.flatten(2)).conj()
+            adjoint = _add([adjoint, mirrored])
+            return [
+                adjoint.contract(self.sources[1].read(values).conj(), self.pairing.adjoints[0]),
+                None,
+            ]
+        return [
+            adjoint.contract(other.read(values).conj(), pairing, sums_rows) if wanted else None
+            for other, pairing, sums_rows, wanted in zip(
+                self.sources[::-1],
+                self.pairing.adjoints,
+                self.sums_rows,
+                self.differentiates,
+                strict=True,
+            )
+        ]
+
+
+@dataclass
+class Total(Step):
+    """The sum of the operands."""
+
+    def forward(self, run: Run, values: Sequence[Value]) -> Value:
+        return _add([source.read(values) for source in self.sources]).settle(self.fan_in)
+
+    def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> list:
+        return [adjoint] * len(self.sources)
+
+
+def _add(terms: list[Value]) -> Value:
+    num_folds = terms[0].shape[0]
+    index = torch.arange(num_folds, device=terms[0].mantissa.device).repeat(len(terms))
+    return terms[0].cat(terms).add_at(index, num_folds)
