@@ -26,6 +26,14 @@ def test_squaring_a_layer_costs_the_cube_of_its_width():
     assert large <= 8 * small
 
 
+@pytest.mark.parametrize("tree", [t2c.trees.quad(4, 4), t2c.trees.balanced(9), t2c.trees.chain(5)])
+@pytest.mark.parametrize("units", [3, 32, 100])
+def test_a_squared_layer_holds_only_the_square_of_its_width(tree, units):
+    circuit = t2c.random_circuit(tree, units=units, num_states=2)
+    steps = plan_of(t2c.integrate(t2c.square(circuit))).steps
+    assert max(step.num_units for step in steps) == units**2
+
+
 def test_an_observed_square_costs_what_its_circuit_does():
     circuit = t2c.random_circuit(t2c.trees.quad(4, 4), units=16, num_states=2)
     assert plan_of(t2c.square(circuit)).num_operations[1] <= plan_of(circuit).num_operations[1] + 1

@@ -145,7 +145,8 @@ def _run_adjoints(plan: Plan, run: Run, values: list[Value], seed: Value) -> Non
         if isinstance(step, Load):
             step.collect(run, arriving.pop(k))
             continue
-        folds, parts = zip(*arriving.pop(k), strict=True)
+        in_order = sorted(arriving.pop(k), key=lambda part: getattr(part[0], "start", 0))
+        folds, parts = zip(*in_order, strict=True)
         adjoint = parts[0] if len(parts) == 1 else parts[0].cat(parts)
         if len(parts) > 1 or folds[0] is not None:
             is_permutation, index = plan.adjoint_order(k, folds)

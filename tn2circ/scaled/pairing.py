@@ -13,6 +13,7 @@ from torch import Tensor
 
 Labels = tuple[int, ...]
 
+_MAX_EXHAUSTIVE = 8  # operands
 _NOMINAL_ROWS = 256  # paths are chosen once, for a batch of this size
 
 
@@ -147,6 +148,8 @@ def _optimal_order(
     ]
     *subscripts, result = ("".join(map(opt_einsum.get_symbol, term)) for term in terms)
     shapes = [[sizes[label] for label in term] for term in terms[:-1]]
-    strategy = "optimal" if len(inputs) <= 5 else "auto"
+    # By operations alone, a large elementwise product can look as good as a matrix product.
+    strategy = opt_einsum.DynamicProgramming(minimize="combo", search_outer=True)
+    strategy = strategy if len(inputs) <= _MAX_EXHAUSTIVE else "auto"
     equation = f"{','.join(subscripts)}->{result}"
     return opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=strategy)[0]
