@@ -23,6 +23,8 @@ def as_tensor(array: ArrayLike, name: str) -> Tensor:
     """Return `array` as a tensor, which may share its memory."""
     if isinstance(array, Tensor):
         return array
+    if isinstance(array, np.ma.MaskedArray) and array.mask.any():  # masked means missing
+        array = np.ma.filled(array.astype(np.promote_types(array.dtype, np.float32)), np.nan)
     try:
         values = np.asarray(array)
     except ValueError as error:

@@ -138,6 +138,34 @@ def test_a_far_box_and_a_large_mean_keep_their_digits():
         assert model.log_box_prob(low, high).item() == pytest.approx(stats.norm.logsf(40))
 
 
+@pytest.mark.parametrize("high", [math.inf, 1e10, 50])
+def test_a_box_with_a_far_end_has_its_gradient(high):
+    for mean, std in (torch.rand(30, 2).double() + 0.3).tolist():
+        model = t2c.Monotone(t2c.Circuit(Gaussian(0, [mean], [std])))
+        (model.log_box_prob(0, high) + model.log_box_prob(-high, high)).backward()
+        slope = stats.norm.pdf(mean / std) / stats.norm.cdf(mean / std) / std
+        assert_near(model.circuit.store.leaf_parameters.grad, [slope, -slope * mean / std])
+
+
+def test_a_narrow_box_is_its_width_times_the_density():
+    model = t2c.Squared(t2c.Circuit(Gaussian(0, [0.3], [1])))
+    assert_near(model.log_box_prob(0, 1e-20), model.log_prob([0]).detach() + math.log(1e-20))
+
+
+def test_observed_values_are_not_rounded_in_a_completion_s_probability():
+    pair = Hadamard(Gaussian(0, torch.tensor([1000, 1000.01]), 0.01), Table(1, torch.rand(2, 2)))
+    model, x = t2c.Squared(t2c.Circuit(Sum(torch.ones(1, 2), pair))), [1000.05003, NAN]
+    assert_near(model.most_probable(2, x)[1].exp().sum(), 1.0, torch.float32)
+
+
+def test_a_psd_model_holds_only_the_square_of_its_anchors():
+    root, x = torch.randn(300, 300).double(), torch.tensor([[0, NAN, NAN], [NAN, 0, 0]])
+    model = t2c.Squared(t2c.PSDModel(root @ root.T, torch.randn(300, 3).double()))
+    with t2c.memory_limit(2**25):
+        assert model.log_prob(x).isfinite().all()
+    assert model.plan(1000, ~x.isnan()).operations < 1000 * 10 * 300**2
+
+
 def test_a_continuous_variable_has_no_table():
     with pytest.raises(ValueError, match="`moments`"):
         t2c.Squared(t2c.Circuit(gaussian(0, 2))).marginal([0])

@@ -1,7 +1,9 @@
 """Queries under evidence: known values, extreme scales, long chains and bad input."""
 
+import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -152,6 +154,60 @@ def test_a_weight_of_zero_has_its_true_gradient(route):
     weights = torch.tensor([[1.0, 0], [1, 1]], dtype=torch.float64, requires_grad=True)
     model.log_evidence(weights=weights).backward()
     assert_near(weights.grad, [[1, 5], [0.2, 0.8]])
+
+
+def regauged_ghz(n, condition):
+    cores = ghz(n).cores
+    for site in range(n - 1):
+        u, v = torch.linalg.qr(torch.randn(2, 2, 2).double()).Q
+        gauge = u * torch.tensor([1, 1 / condition]) @ v
+        cores[site], cores[site + 1] = (
+            cores[site] @ gauge,
+            torch.tensordot(gauge.inverse(), cores[site + 1], 1),
+        )
+    return t2c.TensorTrain(cores)
+
+
+@pytest.mark.parametrize("condition", [30, 300])
+def test_an_ill_conditioned_gauge_does_not_spoil_a_long_chain_s_sums(condition):
+    model = t2c.Squared(regauged_ghz(70, condition)).float()
+    twin, x = copy.deepcopy(model).double(), torch.full((70,), NAN)
+    x[2] = 0
+    assert_near(model.log_partition().exp(), twin.log_partition().exp().detach(), torch.float32)
+    assert_near(model.log_prob(x).exp(), twin.log_prob(x).exp().detach(), torch.float32)
+    assert_near(model.marginals(), twin.marginals(), torch.float32)
+    gradients = [torch.autograd.grad(p.log_prob(x), [*p.parameters()])[0] for p in (model, twin)]
+    assert_near(*gradients, torch.float32)
+
+
+@pytest.mark.parametrize("n", [6, 70])
+def test_evidence_at_rounding_level_gives_a_distribution_or_an_error(n):
+    x = torch.full((n,), NAN)
+    x[1], x[3] = 0, 1
+    for _ in range(10):
+        model = t2c.Squared(regauged_ghz(n, 1))
+        for is_valid in [
+            lambda p: (p.marginals(x).sum(1) - 1).abs().max() < 1e-12,
+            lambda p: p.log_prob(x.nan_to_num(), given=~x.isnan()) <= 0,
+            lambda p: p.sample(3, x, return_log_prob=True)[1].max() <= 0,
+        ]:
+            try:
+                assert is_valid(model)
+            except ValueError as error:
+                assert "has probability 0" in str(error)
+
+
+def test_a_masked_array_marks_missing_entries():
+    assert_near(tab().log_prob(np.ma.masked_array([0, 1], [False, True])).exp(), 1 / 6)
+
+
+def test_a_scope_with_gaps_takes_wider_arguments():
+    model = t2c.Squared(t2c.random_circuit((1, 3), units=2, num_states=2, dtype=torch.float64))
+    observed = torch.arange(5) < 2
+    assert_near(
+        model.log_box_prob([0] * 5, [9, 0, 9, 9, 9]), model.log_prob([0] * 5, observed).detach()
+    )
+    assert model.plan(10**12, observed).operations > 10**12
 
 
 def test_batch_axes_broadcast():

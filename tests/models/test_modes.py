@@ -64,6 +64,11 @@ def test_a_flat_distribution_raises_rather_than_guesses():
         t2c.Squared(ones(30, 2)).most_probable(2, max_work=100_000)
 
 
+def test_a_search_too_long_is_refused_at_once():
+    with pytest.raises(t2c.IntractableError, match="too long, with 2,000 variables"):
+        t2c.Squared(ones(2000, 2)).most_probable(2)
+
+
 def test_continuous_variables_must_be_observed():
     product = Hadamard(Table(0, torch.rand(5, 2)), Gaussian(1, [-1, 2], [1, 1]))
     layer, x = Sum([[1, -2]], product), torch.tensor([[math.nan, -0.5], [math.nan, 1.5]])

@@ -48,20 +48,22 @@ class Columns:
         x = self.shaped(x).to(device)
         return self.check_values(x.reshape(-1, x.shape[-1]), x.shape[:-1]), x.shape[:-1]
 
-    def shaped(self, x: ArrayLike) -> Tensor:
+    def shaped(self, x: ArrayLike, name: str = "x") -> Tensor:
         """Return `x` as a real tensor with the right number of columns."""
-        x = as_tensor(x, "x")
+        x = as_tensor(x, name)
         if x.shape == (0,):
             x = x.reshape(0, self.count)
         width = x.shape[-1] if x.ndim else 0
         if width < self.count or (self._is_exact and width > self.count):
             raise ValueError(
-                f"x has shape {tuple(x.shape)}, but the circuit needs "
+                f"{name} has shape {tuple(x.shape)}, but the circuit needs "
                 f"{'' if self._is_exact else 'at least '}{self.count} columns. "
                 "Put the variables on the last axis, after any batch axes."
             )
         if x.is_complex():
-            raise TypeError(f"x is {x.dtype}, but variables are real. Pass integers or floats.")
+            raise TypeError(
+                f"{name} is {x.dtype}, but variables are real. Pass integers or floats."
+            )
         if x.dtype == torch.bool:
             x = x.view(torch.uint8)
         elif x.dtype not in _COMPUTABLE and x.dtype not in (torch.float32, torch.float64):

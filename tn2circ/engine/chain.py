@@ -119,6 +119,12 @@ class Chain:
             return None
         return self._prepared(kernels().PackedChain, snapshot)
 
+    def packed_for_grams(
+        self, snapshot: Snapshot, work: float, is_gradient: bool = False
+    ) -> "PackedChain | None":
+        packed = self.packed(snapshot, work, is_gradient)
+        return packed and kernels().precise_enough(packed)
+
     def is_short(self, snapshot: Snapshot) -> bool:
         return snapshot.device.type == "cpu" and self._largest_core <= _MAX_SHORT_CORE
 

@@ -85,9 +85,11 @@ class Job:
             shape, dtype = (0, self._expression.num_outputs), self._snapshot.dtype
             return UnitScaled.of(self._x.new_zeros(shape, dtype=dtype))
         result = route.forward() if (route := self.route) else None
-        if result is None:
-            return passes.forward(self.plan(), self._snapshot, self._x, self._is_double)
-        return result
+        if result is not None:
+            return result
+        # Z is computed once, and every probability depends on it, so it gets double precision.
+        is_double = self._is_double or not self._expression.num_states
+        return passes.forward(self.plan(), self._snapshot, self._x, is_double)
 
 
 def _delegate_chains(graph: Graph) -> Graph:

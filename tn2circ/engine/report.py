@@ -14,6 +14,7 @@ from tn2circ.engine.store import Snapshot
 from tn2circ.limits import chunks, format_size
 
 _MAX_LINES = 24
+_MANY_ROWS = 2**20  # a larger batch has chunks of about the same size
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +62,9 @@ def describe(job: Job, snapshot: Snapshot, num_rows: int) -> Report:
             text = _describe_step(step) + ("" if step.has_rows else ", once for all rows")
             calls[text], nodes[text] = calls[text] + 1, nodes[text] + step.num_folds
     tier = passes.choose_tiers(plan, snapshot, num_rows, is_double=False)[0]
-    parts = passes.split_rows(plan, tier, num_rows, snapshot.device, keeps_all=False)
+    parts = passes.split_rows(
+        plan, tier, min(num_rows, _MANY_ROWS), snapshot.device, keeps_all=False
+    )
     size = parts[-1].stop - parts[-1].start
     (shared, per_row), (held, held_per_row) = plan.num_operations, plan.num_values[False]
     memory = (held + 2 * size * held_per_row) * tier.dtype.itemsize
@@ -99,6 +102,6 @@ def _describe_chain(route: Vectors | Grams, name: str, snapshot: Snapshot, num_r
     left, states, right = shapes.T
     operations = (left * states * right * (left + right) if is_gram else left * right).sum()
     row_bytes = 64 * int(states.sum()) if is_gram else 4 * len(shapes) + int(right.max()) * itemsize
-    last = chunks(num_rows, row_bytes)[-1]
+    last = chunks(min(num_rows, _MANY_ROWS), row_bytes)[-1]
     size, cores = last.stop - last.start, int(shapes.prod(1).sum()) * itemsize
     return Report(name, lines, num_rows * int(operations), cores + size * row_bytes, size)

@@ -47,14 +47,17 @@ class Grams:
         self.work = chain.gram_work * len(x)
 
     def forward(self) -> UnitScaled | None:
-        if packed := self.chain.packed(self._snapshot, self.work):
+        if packed := self.chain.packed_for_grams(self._snapshot, self.work):
             parts = [kernels().masses(packed, self._weights(rows)) for rows in self._chunks()]
             return UnitScaled.cat(parts)
         short = None if self._evidence else self.chain.short(self._snapshot)
         return short.squared_norm() if short else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
-        packed, evidence = self.chain.packed(self._snapshot, self.work, True), self._evidence
+        packed, evidence = (
+            self.chain.packed_for_grams(self._snapshot, self.work, True),
+            self._evidence,
+        )
         wants_x = evidence and evidence.width and len(gradients) > len(self._snapshot.flats)
 
         def add(gradient: Tensor) -> None:
@@ -74,7 +77,7 @@ class Grams:
 
     def posteriors(self, inverse_mass: UnitScaled, probabilities: Tensor) -> bool:
         """Add each state's probability to `probabilities`, (row, variable, state)."""
-        if packed := self.chain.packed(self._snapshot, 3 * self.work):
+        if packed := self.chain.packed_for_grams(self._snapshot, 3 * self.work):
             for rows in self._chunks():
                 weights = self._weights(rows)
                 shares = kernels().state_shares(packed, weights, inverse_mass[rows])
@@ -84,10 +87,8 @@ class Grams:
     def _chunks(self) -> list[slice]:
         return chunks(len(self._x), 64 * int(self.chain.shapes[:, 1].sum()))
 
-    def _weights(self, rows: slice) -> np.ndarray:
-        if self._evidence is None:
-            return np.ones((1, self.chain.shapes[:, 1].sum()))
-        return self.chain.state_weights(self._x[rows], self._evidence)
+    def _weights(self, rows: slice) -> np.ndarray | None:
+        return self.chain.state_weights(self._x[rows], self._evidence) if self._evidence else None
 
     def _scatter(self, values: np.ndarray, target: Tensor) -> None:
         variables, states = self.chain.slots()

@@ -58,8 +58,23 @@ def square(graph: Graph, within: Collection[int] | None) -> Graph:
         outer = recurse(product.pair, (root, root))
         if width == 1:
             return prune(nodes, outer)
+        if traced := _trace(nodes[outer]):
+            return prune(nodes, append(nodes, traced))
         operands = [Operand(outer, (0, 1)), Operand(append(nodes, Node(Identity(width))), (0, 1))]
     return prune(nodes, append(nodes, einsum_node(operands, (), (width, width))))
+
+
+def _trace(node: Node) -> Node | None:
+    """Return a squared sum layer summed over its outputs, so that its weights can meet first."""
+    if not isinstance(node.op, Einsum) or len(node.op.output) != 2:
+        return None
+    (kept, copy), operands = node.op.output, operands_of(node)
+    if any(kept in operand.labels and copy in operand.labels for operand in operands):
+        return None
+    renamed = [
+        o._replace(labels=tuple([kept if k == copy else k for k in o.labels])) for o in operands
+    ]
+    return einsum_node(renamed, (), node.op.sizes)
 
 
 class _Product:

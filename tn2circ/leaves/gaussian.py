@@ -65,12 +65,21 @@ class Gaussian(ContinuousLeaf):
 
     @staticmethod
     def log_interval(product: Distribution, low: Tensor, high: Tensor) -> Tensor:
-        # An infinite end would make the gradient NaN, and an empty interval its logarithm's.
-        a, b = (
-            (end.double().clamp(-_FAR, _FAR) - product.mean) / product.stddev for end in (low, high)
-        )
-        is_empty, is_upper = b <= a, a + b > 0
+        low, high = (end.double().clamp(-_FAR, _FAR) for end in (low, high))
+        a, b = ((end - product.mean) / product.stddev for end in (low, high))
+        # Mirrored into the lower tail, both ends' probabilities keep their digits.
+        is_upper, width = a + b > 0, (high - low) / product.stddev
         near, far = torch.where(is_upper, -a, b), torch.where(is_upper, -b, a)
-        log_near, log_far = (torch.special.log_ndtr(end.clamp(-_FAR, _FAR)) for end in (near, far))
-        log_ratio = (log_far - log_near).masked_fill(is_empty, -1)
-        return (log_near + (-log_ratio.expm1()).log()).masked_fill(is_empty, -math.inf)
+        is_narrow = width * (1 + near.abs()) < 1e-5
+        # Each unused branch gets a harmless value, or its gradient would be NaN.
+        log_near, log_far = _log_cdf(near), _log_cdf(far)
+        wide = log_near + (-(log_far - log_near).masked_fill(is_narrow, -1).expm1()).log()
+        narrow = width.masked_fill(width == 0, 1).log() - (a + b).square() / 8 - LOG_SQRT_2PI
+        return narrow.where(is_narrow, wide).masked_fill(width == 0, -math.inf)
+
+
+def _log_cdf(z: Tensor) -> Tensor:
+    """Return `log_ndtr(z)`, with a gradient that stays finite far out in the tails."""
+    lower, upper = z.clamp(max=0) / -math.sqrt(2), z.clamp(0, 40) / math.sqrt(2)
+    below = (torch.special.erfcx(lower) / 2).log() - lower.square()
+    return below.where(z < 0, (-upper.erfc() / 2).log1p())

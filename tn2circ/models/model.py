@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tn2circ.arrays import ArrayLike, as_count, is_sequence
+from tn2circ.arrays import ArrayLike, as_count, as_tensor, is_sequence
 from tn2circ.circuit import Circuit
 from tn2circ.circuit.operators import check_variables
 from tn2circ.convert.sources import Source, to_circuit
@@ -234,7 +234,8 @@ class Model(nn.Module):
         `observed` is a mask (variable,), or (row, variable) for some typical rows.
         """
         circuit, batch_size = self.circuit, as_count(batch_size, "batch_size")
-        x = torch.zeros(circuit.columns.count, device=circuit.device)
+        mask = as_tensor(True if observed is None else observed, "observed")
+        x = torch.zeros(max((circuit.columns.count, *mask.shape[-1:])), device=circuit.device)
         evidence, expression = self._read(x, observed, None), circuit.expression
         if evidence.x.isnan().any():
             expression = self._masses.cheapest(evidence, batch_size)

@@ -30,12 +30,10 @@ def log_conditional(
     is_given = read_mask(False if given is None else given, "given", x)
     if observed is not None:
         observed = read_mask(observed, "observed", x)
-        shape = broadcast(
-            "`given`", is_given.shape, broadcast("`observed`", observed.shape, x.shape)
-        )
-        for row, variable in (
-            (is_given & ~observed).expand(shape).reshape(-1, shape[-1]).nonzero()[:1].tolist()
-        ):
+        shape = broadcast("`observed`", observed.shape, x.shape)
+        shape = broadcast("`given`", is_given.shape, shape)
+        is_stray = (is_given & ~observed).expand(shape).reshape(-1, shape[-1])
+        for row, variable in is_stray.nonzero()[:1].tolist():
             raise ValueError(
                 f"In {name_row(row, shape[:-1])}, variable {variable} is `given` but not "
                 "`observed`. Only an observed entry can be conditioned on: mark it in both."
@@ -46,20 +44,32 @@ def log_conditional(
     if given is None and weights is None:
         log_given = checked_total(masses.log_total())
     else:
-        log_given = log_condition(
-            masses, evidence.with_values(evidence.values.where(~is_target, math.nan))
-        )
-    # A row with nothing to predict has a loss and a gradient of exactly 0.
-    has_target = (is_target & ~evidence.values.isnan()).any(1)
-    return (masses.log_masses(evidence) - log_given).where(has_target, 0), evidence.batch
+        condition = evidence.with_values(evidence.values.masked_fill(is_target, math.nan))
+        log_given = log_condition(masses, condition)
+    is_target = is_target & ~evidence.values.isnan()
+    log_probs = _bounded(masses, masses.log_masses(evidence) - log_given, is_target)
+    return log_probs, evidence.batch
 
 
 def log_completions(masses: Masses, evidence: Evidence, completions: Tensor) -> Tensor:
     """Return the log probability of (k, row, variable) completions, given each row's evidence."""
-    values = completions.to(torch.promote_types(completions.dtype, evidence.x.dtype))
+    is_missing, dtype = (
+        evidence.values.isnan(),
+        torch.promote_types(completions.dtype, evidence.x.dtype),
+    )
+    values = completions.to(dtype).where(is_missing, evidence.values)  # as observed, unrounded
     rows = torch.arange(len(evidence.x), device=values.device).repeat(len(values))
     log_masses = masses.log_masses(evidence.with_values(values.flatten(0, 1), rows))
-    return log_masses.view(values.shape[:2]) - masses.log_masses(evidence)
+    return _bounded(
+        masses, log_masses.view(values.shape[:2]) - log_condition(masses, evidence), is_missing
+    )
+
+
+def _bounded(masses: Masses, log_ratios: Tensor, is_target: Tensor) -> Tensor:
+    """Remove the rounding that would take a probability above 1, or off it with no target."""
+    is_density = (is_target & (masses.circuit.columns.states(is_target.device) == 0)).any(1)
+    excess = log_ratios.detach().clamp(min=0).masked_fill(is_density, 0)
+    return (log_ratios - excess).where(is_target.any(1), 0)
 
 
 def table(masses: Masses, evidence: Evidence, variables: list[int]) -> Tensor:
@@ -93,10 +103,8 @@ def posteriors(masses: Masses, evidence: Evidence) -> Posteriors:
     """Return every variable's posterior table and moments."""
     circuit, values = masses.circuit, evidence.values.detach().double()
     pattern = masses.cheapest(evidence, len(values), integrates=False)
-    result, job = (
-        Posteriors(pattern, evidence.x),
-        Job(pattern, circuit.snapshot(), evidence.x.detach()),
-    )
+    job = Job(pattern, circuit.snapshot(), evidence.x.detach())
+    result = Posteriors(pattern, evidence.x)
     with torch.autocast(circuit.device.type, enabled=False):
         mass = job.forward()
         _check_possible(masses, evidence, mass.log_abs()[:, 0])
@@ -105,29 +113,30 @@ def posteriors(masses: Masses, evidence: Evidence) -> Posteriors:
 
     counts, is_known = circuit.columns.states(values.device), ~values.isnan()
     states = torch.arange(result.probabilities.shape[2], device=values.device, dtype=values.dtype)
-    tables = result.probabilities.clamp_(min=0)  # rounding may leave a zero slightly negative
-    tables /= tables.sum(2, keepdim=True).clamp_(min=1e-300)
-    tables[is_known] = ((values[..., None] == states) & (counts > 0)[:, None])[is_known].double()
-    means = (tables @ states).where(counts > 0, result.means)
-    variances = (
-        (tables * (states - means[..., None]).square()).sum(2).where(counts > 0, result.variances)
-    )
-    result.means, result.variances = (
-        values.where(is_known, means),
-        variances.clamp(min=0) * ~is_known,
-    )
+    is_discrete, tables = counts > 0, result.probabilities
+    # Shares that are far from summing to 1 show a mass that was only rounding.
+    is_noise = (~((tables.sum(2) - 1).abs() < 0.5) & is_discrete & ~is_known).any(1)
+    _check_possible(masses, evidence, (~is_noise).double().log())
+    tables.clamp_(min=0)  # rounding may leave a zero slightly negative
+    tables /= tables.sum(2, keepdim=True).clamp_(min=0.5)
+    tables[is_known] = ((values[..., None] == states) & is_discrete[:, None])[is_known].double()
+    means = (tables @ states).where(is_discrete, result.means)
+    spreads = (tables * (states - means[..., None]).square()).sum(2)
+    result.variances = spreads.where(is_discrete, result.variances).clamp(min=0) * ~is_known
+    result.means = values.where(is_known, means)
     return result
 
 
 def read_box(circuit: Circuit, low: ArrayLike, high: ArrayLike) -> Tensor:
     """Return checked bounds as (*batch, variable, 2)."""
     ends = [as_tensor(end, name).to(circuit.device) for end, name in ((low, "low"), (high, "high"))]
-    shape = broadcast(
-        "`high`", ends[1].shape, broadcast("`low`", ends[0].shape, (circuit.columns.count,))
-    )
-    if shape[-1] != circuit.columns.count or any(end.is_complex() for end in ends):
-        raise ValueError(f"Give real bounds for each of the {circuit.columns.count} variables.")
-    bounds = torch.stack([end.double().expand(shape) for end in ends], dim=-1)
+    shape = broadcast("`high`", ends[1].shape, ends[0].shape)
+    shape = shape if shape and shape[-1] > 1 else torch.Size([*shape[:-1], circuit.columns.count])
+    ends = [
+        circuit.columns.shaped(end.expand(shape), name)
+        for end, name in zip(ends, ("low", "high"), strict=True)
+    ]
+    bounds = torch.stack([end.double()[..., : circuit.columns.count] for end in ends], dim=-1)
     for *row, variable in (~(bounds[..., 0] <= bounds[..., 1])).nonzero()[:1].tolist():
         first, last = bounds[(*row, variable)].tolist()
         raise ValueError(

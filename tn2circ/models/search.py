@@ -33,13 +33,12 @@ def best_completions(masses: Masses, evidence: Evidence, k: int, max_work: int) 
     def spend(rows: Tensor, num_partial: Tensor) -> None:
         work[rows] += (num_partial + _CALL_WORK) * len(counts)
         if work.max() > max_work:
-            raise IntractableError(
-                f"The search for the most probable rows passed its limit of {max_work:,} steps, "
-                "each one variable of one partial row, without a proof. The distribution is too "
-                "flat for it. Raise `max_work=`, observe more variables, or take the best of "
-                "some draws, from `sample(..., return_log_prob=True)`, as a guess."
-            )
+            raise _gave_up(max_work, "too flat for its length")
 
+    if (num_open := int(evidence.values.isnan().any(0).sum())) * _CALL_WORK * len(
+        counts
+    ) > max_work:
+        raise _gave_up(max_work, f"too long, with {num_open:,} variables to assign")
     while len(pending):
         unproved = []
         for part in chunks(len(pending), 4 * width * max(counts.values()) * evidence.x[0].nbytes):
@@ -51,6 +50,15 @@ def best_completions(masses: Masses, evidence: Evidence, k: int, max_work: int) 
             unproved.append(rows[(dropped > last) | (last == -math.inf)])
         pending, width = torch.cat(unproved), width * _WIDENING
     return result
+
+
+def _gave_up(max_work: int, cause: str) -> IntractableError:
+    return IntractableError(
+        f"The search for the most probable rows needs more than {max_work:,} steps, each one "
+        "variable of one partial row. It suits peaked distributions on tens of variables, and "
+        f"this one is {cause}. Raise `max_work=`, observe more variables, or take the best of "
+        "some draws, from `sample(..., return_log_prob=True)`, as a guess."
+    )
 
 
 def _beam(

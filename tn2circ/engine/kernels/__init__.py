@@ -5,7 +5,7 @@ take torch tensors to them, and split the work over threads.
 """
 
 from tn2circ.engine.kernels.amplitudes import add_value_gradients, values
-from tn2circ.engine.kernels.norms import differentiate_masses, masses, state_shares
+from tn2circ.engine.kernels.norms import differentiate_masses, masses, precise_enough, state_shares
 from tn2circ.engine.kernels.packed import PackedChain
 from tn2circ.engine.kernels.samples import draw_after, draw_isometric, draw_weighted
 
@@ -17,6 +17,7 @@ __all__ = [
     "draw_isometric",
     "draw_weighted",
     "masses",
+    "precise_enough",
     "state_shares",
     "values",
 ]

@@ -1,5 +1,6 @@
 """A chain's squared norm under each row's weights on the states, and its derivatives."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.kernels import gram, threads
-from tn2circ.engine.kernels.blocks import DEPTH, TILE, WIDTH, Array
+from tn2circ.engine.kernels.blocks import DEPTH, STATES, TILE, WIDTH, Array
 from tn2circ.engine.kernels.packed import PackedChain, reals
 from tn2circ.limits import split_evenly
 from tn2circ.scaled import UnitScaled
+
+_MAX_CANCELLATION = 3  # bits by which one unit's part of the squared norm may exceed the whole
 
 
 class GramWalker:
@@ -32,9 +35,37 @@ class GramWalker:
         self._scratch = chain.floats(3, chain.room), chain.integers(1, chain.stride)
 
     def walk(self, weights: Array) -> tuple[float, int]:
-        """Fill the record, and return the mantissa and exponent of the last matrix's trace."""
+        """Fill the record, and return the last matrix's `trace` as a mantissa and exponent."""
         arguments = self._chain.matrices, self._chain.sites, weights, self._rank
-        return gram.walk_gram(*arguments, self.record, *self._scratch)
+        self.trace = gram.walk_gram(*arguments, self.record, *self._scratch)
+        return self.trace
+
+
+def unweighted_walks(chain: PackedChain) -> list[GramWalker]:
+    """Return the walks from the start and from the end that sum over all states. They are kept."""
+    if "walks" not in chain.memo:
+        walkers = [GramWalker(chain, from_end, keeps_all=True) for from_end in (False, True)]
+        ones = np.ones(chain.sites[:, STATES].sum())
+        threads.run(lambda w: w.walk(ones), walkers, threads.num_workers(2 * chain.gram_work))
+        chain.memo["walks"] = walkers
+    return chain.memo["walks"]
+
+
+def precise_enough(chain: PackedChain) -> PackedChain:
+    """Return the chain, or its twin in double precision if its gauge makes Gram matrices cancel.
+
+    They lose the fourth power of a gauge's condition number, and an amplitude only the second.
+    """
+    if chain.dtype == np.float64:
+        return chain
+    if "cancels" not in chain.memo:
+        left, right = unweighted_walks(chain)
+        (places, _, scales), (mirror_places, _, mirror_scales) = left.record, right.record
+        counts = np.diff(places[:, 1], append=len(scales))
+        partners = np.arange(len(scales)) + (mirror_places[::-1, 1] - places[:, 1]).repeat(counts)
+        excess = 2 * int((scales + mirror_scales[partners]).max()) - left.trace[1]
+        chain.memo["cancels"] = not left.trace[0] * 2**_MAX_CANCELLATION > 2.0 ** min(excess, 99)
+    return chain.double if chain.memo["cancels"] else chain
 
 
 def over_rows(chain: PackedChain, num_rows: int, task: Callable[[range], None]) -> None:
@@ -43,8 +74,12 @@ def over_rows(chain: PackedChain, num_rows: int, task: Callable[[range], None]) 
     threads.run(task, [range(num_rows)[part] for part in split_evenly(num_rows, workers)], workers)
 
 
-def masses(chain: PackedChain, weights: Array) -> UnitScaled:
-    """Return the weighted sum of |output|^2 for each row of (row, slot) weights, as (row, 1)."""
+def masses(chain: PackedChain, weights: Array | None) -> UnitScaled:
+    """Return the sum of |output|^2 under each row of (row, slot) weights, or none, as (row, 1)."""
+    if weights is None:
+        return UnitScaled.of(
+            *torch.from_numpy(np.array([unweighted_walks(chain)[0].trace])).split(1, dim=1)
+        )
     results = np.empty((len(weights), 2))
 
     def solve(rows: range) -> None:
@@ -57,10 +92,14 @@ def masses(chain: PackedChain, weights: Array) -> UnitScaled:
 
 
 def differentiate_masses(
-    chain: PackedChain, weights: Array, adjoint: UnitScaled, gradient: Tensor, wants_slopes: bool
+    chain: PackedChain,
+    weights: Array | None,
+    adjoint: UnitScaled,
+    gradient: Tensor,
+    wants_slopes: bool,
 ) -> Array:
     """Add to `gradient`, which is like the cores; return that of the weights, if it is wanted."""
-    slopes = np.zeros((len(weights), weights.shape[1] * wants_slopes))
+    slopes = np.zeros((adjoint.shape[0], chain.sites[:, STATES].sum() * wants_slopes))
     _differentiate(chain, weights, adjoint, reals(gradient), slopes, is_logarithmic=False)
     return slopes
 
@@ -74,44 +113,44 @@ def state_shares(chain: PackedChain, weights: Array, inverse_mass: UnitScaled) -
 
 def _differentiate(
     chain: PackedChain,
-    weights: Array,
+    weights: Array | None,
     adjoint: UnitScaled,
     gradient: Array,
     slopes: Array,
     is_logarithmic: bool,
 ) -> None:
-    seeds = list(
-        zip(adjoint.mantissa.real[:, 0].tolist(), adjoint.exponent[:, 0].tolist(), strict=True)
-    )
-    chain.mirror  # noqa: B018  # made once, before any thread asks
+    mantissas, exponents = adjoint.mantissa.real[:, 0].tolist(), adjoint.exponent[:, 0].tolist()
     own_gradients: dict[int, Array] = {}
 
-    def solve(rows: range) -> None:
-        # A single row shares its two walks, and then its sites, among the threads instead.
-        workers = threads.num_workers(2 * chain.gram_work) if len(weights) == 1 else 1
-        walkers = [GramWalker(chain, from_end, keeps_all=True) for from_end in (False, True)]
-        target = own_gradients[rows.start] = np.zeros_like(gradient) if rows.start else gradient
-        parts = [(p, chain.floats(3, chain.room)) for p in split_evenly(len(chain.sites), workers)]
-        for row in rows:
-            if seeds[row][1] > -math.inf:
-                solve_row(row, walkers, parts, target)
+    def own_gradient(first_row: int) -> Array:
+        if first_row or gradient.dtype != chain.dtype:
+            return own_gradients.setdefault(first_row, np.zeros(gradient.shape, chain.dtype))
+        return gradient
 
-    def solve_row(
-        row: int, walkers: list[GramWalker], parts: list[tuple[slice, Array]], target: Array
-    ) -> None:
-        (trace, exponent), _ = threads.run(lambda w: w.walk(weights[row]), walkers, len(parts))
-        seed = (seeds[row][0], int(seeds[row][1]))
-
-        def solve_sites(part: tuple[slice, Array]) -> None:
+    def solve(row: int, own: Array, walkers: list[GramWalker], target: Array, sites: slice) -> None:
+        if walkers[0].trace[0]:
+            seed, scratch = (mantissas[row], int(exponents[row])), chain.floats(3, chain.room)
             gram.differentiate_gram(
-                *(chain.matrices, chain.sites, chain.parts, weights[row]),
-                *(walkers[0].record, walkers[1].record, exponent // 2, seed),
-                *(part[0].start, part[0].stop, part[1], target, slopes[row], is_logarithmic),
+                *(chain.matrices, chain.sites, chain.parts, own, walkers[0].record),
+                *(walkers[1].record, walkers[0].trace[1] // 2, seed, sites.start, sites.stop),
+                *(scratch, target, slopes[row], is_logarithmic),
             )
 
-        if trace:
-            threads.run(solve_sites, parts, len(parts))
+    def solve_rows(weights: Array, rows: range) -> None:
+        walkers = [GramWalker(chain, from_end, keeps_all=True) for from_end in (False, True)]
+        target = own_gradient(rows.start)
+        for row in rows:
+            if exponents[row] > -math.inf:
+                for walker in walkers:
+                    walker.walk(weights[row])
+                solve(row, weights[row], walkers, target, slice(0, len(chain.sites)))
 
-    over_rows(chain, len(weights), solve)
-    for start in sorted(own_gradients)[1:]:  # in a fixed order, so that rounding repeats
-        gradient += own_gradients[start]
+    if weights is not None:
+        chain.mirror  # noqa: B018  # made once, before any thread asks
+        over_rows(chain, len(weights), functools.partial(solve_rows, weights))
+    elif exponents[0] > -math.inf:
+        ones = np.ones(chain.sites[:, STATES].sum())
+        task = functools.partial(solve, 0, ones, unweighted_walks(chain), own_gradient(0))
+        chain.over_sites(task, chain.gram_work)
+    for first_row in sorted(own_gradients):  # in a fixed order, so that rounding repeats
+        gradient += own_gradients[first_row]

@@ -12,6 +12,7 @@ from tn2circ.engine.kernels import blocks, threads
 from tn2circ.engine.kernels.blocks import TILE, Array
 from tn2circ.engine.kernels.vectors import VECTOR_BYTES
 from tn2circ.limits import split_evenly
+from tn2circ.scaled.floats import double
 
 
 class PackedChain:
@@ -56,6 +57,10 @@ class PackedChain:
     def mirror(self) -> "PackedChain":
         """The transposed matrices, from the last site to the first."""
         return PackedChain(self._cores, self._layout, is_mirrored=True)
+
+    @functools.cached_property
+    def double(self) -> "PackedChain":
+        return PackedChain(self._cores.to(double(self._cores.dtype)), self._layout)
 
     def over_sites(self, task: Callable[[slice], None], work: int) -> None:
         workers = threads.num_workers(work)

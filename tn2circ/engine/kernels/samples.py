@@ -8,7 +8,7 @@ from tn2circ.engine.kernels import draw, threads
 from tn2circ.engine.kernels.amplitudes import real_values
 from tn2circ.engine.kernels.blocks import STATES, TILE, Array
 from tn2circ.engine.kernels.gram import Record
-from tn2circ.engine.kernels.norms import GramWalker, over_rows
+from tn2circ.engine.kernels.norms import GramWalker, over_rows, unweighted_walks
 from tn2circ.engine.kernels.packed import PackedChain
 from tn2circ.engine.kernels.vectors import ZERO_EXPONENT
 from tn2circ.limits import split_evenly
@@ -62,11 +62,7 @@ def draw_after(
     had a positive mass.
     """
     weights = np.ones(chain.sites[:, STATES].sum())
-    if "record" not in chain.memo:
-        walker = GramWalker(chain, from_end=True, keeps_all=True)
-        walker.walk(weights)
-        chain.memo["record"] = walker.record
-    places, grams, scales = record = chain.memo["record"]
+    places, grams, scales = record = unweighted_walks(chain)[1].record
     for cut in np.unique(cuts).tolist():
         rows, (gram_at, scales_at) = np.flatnonzero(cuts == cut), places[-1 - cut]
         known = UnitScaled.of(torch.from_numpy(np.ones((len(rows), 1))))

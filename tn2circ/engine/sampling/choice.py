@@ -61,7 +61,7 @@ def _fill_chain(
     if (chain := chain_of(pattern.operand, snapshot)) is None:
         return False
     work = num_rows * (chain.gram_work + 2 * num_draws * chain.row_work)
-    if (packed := chain.packed(snapshot, work)) is None:
+    if (packed := chain.packed_for_grams(snapshot, work)) is None:
         return False
     seed, out = seed_from(generator), samples.flatten(0, 1)
     numbers = np.arange(len(out)).reshape(num_draws, num_rows).T
@@ -74,7 +74,7 @@ def _fill_chain(
         if not len(rows := np.flatnonzero(pending & (cuts >= 0))):
             continue
         directed = chain_of(pattern.operand, snapshot, is_reversed=is_reversed)
-        if directed and (cores := directed.packed(snapshot, work)):
+        if directed and (cores := directed.packed_for_grams(snapshot, work)):
             known, pending[rows] = x[torch.from_numpy(rows)].nan_to_num(), False
             if not kernels().draw_after(cores, known, cuts[rows], numbers[rows], out, seed):
                 return False
