@@ -1,5 +1,7 @@
 """Cached results follow the parameters, however those change."""
 
+import gc
+
 import pytest
 import torch
 
@@ -78,6 +80,29 @@ def test_the_backward_pass_uses_the_parameters_of_the_forward_one(route):
     weights.data.normal_()
     model.log_partition()
     assert torch.equal(torch.autograd.grad(loss, weights)[0], expected)
+
+
+@pytest.mark.parametrize("kind", [t2c.Squared, t2c.Monotone])
+def test_old_results_are_freed_without_the_cycle_collector(kind, route):
+    model, x = kind(positive_train()), torch.tensor([[0, 1, 0, 1], [0, torch.nan, 1, 1]])
+
+    def step():
+        model.log_prob(x).sum().backward()
+        model.sample(2), model.sample(2, x), model.marginals(x)
+        edit_data(model)
+
+    step()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(), step()
+        gc.collect()
+        assert not [
+            item for item in gc.garbage if type(item).__module__.startswith("tn2circ.engine")
+        ]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_parameters_that_training_made_nan_are_named():

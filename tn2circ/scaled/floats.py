@@ -69,10 +69,12 @@ def safe_dtype(tensors: Sequence[Tensor], log2_factor: float = 0.0) -> torch.dty
 
 def log2_range(tensor: Tensor) -> tuple[float, float]:
     """Return log2 of the smallest and of the largest non-zero size; (0, 0) if there is none."""
-    sizes = sizes_of(tensor).reshape(-1)
-    least, top = (bound.item() for bound in sizes.aminmax()) if len(sizes) else (0, 0)
-    if top == 0:
-        return 0, 0
-    if least == 0:
-        least = sizes.masked_fill_(sizes == 0, top).min().item()
-    return math.log2(least), math.log2(top)
+    least, top = math.inf, 0.0
+    # On the CPU, pieces that stay in the cache need no fresh memory.
+    for piece in tensor.reshape(-1).split(2**19 if tensor.is_cpu else max(1, tensor.numel())):
+        sizes = sizes_of(piece)
+        low, high = (bound.item() for bound in sizes.aminmax()) if len(sizes) else (0, 0)
+        if high:
+            low = low or sizes.masked_fill_(sizes == 0, high).min().item()
+            least, top = min(least, low), max(top, high)
+    return (math.log2(least), math.log2(top)) if top else (0, 0)

@@ -41,11 +41,11 @@ class RowScaled:
     high: float
 
     @classmethod
-    def of(cls, values: Tensor) -> "RowScaled":
+    def of_parameters(cls, values: Tensor, dtype: torch.dtype) -> "RowScaled":
         """Return parameters, measured, and rescaled if some fold is far from 1."""
         low, high = log2_range(values)
-        plain = cls(values, None, min(low, 0), max(high, 0))
-        if high > 8 or (low < -8 and log2_range(sizes_of(values).amax(2))[0] < -8):
+        plain = cls(values.to(dtype), None, min(low, 0), max(high, 0))
+        if high > 8 or (low < -8 and _has_small_fold(values)):
             return plain._rescale()
         return plain
 
@@ -207,6 +207,11 @@ class RowScaled:
         noise = (noise * gain).nan_to_num_(0.0, math.inf)
         exponent = (exponent + shift).masked_fill_(is_zero, -math.inf)
         return self._fresh(mantissa, exponent, (least.log2() - shift).double(), noise)
+
+
+def _has_small_fold(values: Tensor) -> bool:
+    parts = torch.view_as_real(values).flatten(2) if values.is_complex() else values
+    return log2_range(parts.amax(2).maximum(-parts.amin(2)))[0] < -8
 
 
 def _align_rows(mantissa: Tensor, marks: Tensor | None) -> tuple[Tensor, Tensor | None]:

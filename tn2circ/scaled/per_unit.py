@@ -32,6 +32,10 @@ class UnitScaled:
         return cls(ldexp(values, -finite(shift)), shift + exponent)
 
     @classmethod
+    def of_parameters(cls, values: Tensor, dtype: torch.dtype) -> "UnitScaled":
+        return cls.of(values.to(dtype))
+
+    @classmethod
     def of_log(cls, log_values: Tensor, dtype: torch.dtype) -> "UnitScaled":
         """Return `exp(log_values)`, complex if `dtype` is."""
         log2_values = log_values.double() / LN2

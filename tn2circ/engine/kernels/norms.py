@@ -21,7 +21,8 @@ class GramWalker:
     """The memory for one thread's walks from the start of a chain, or from its end."""
 
     def __init__(self, chain: PackedChain, from_end: bool, keeps_all: bool) -> None:
-        self._chain = chain = chain.mirror if from_end else chain
+        chain = chain.mirror if from_end else chain
+        self._matrices, self._sites = chain.matrices, chain.sites  # the chain may keep this walker
         # A walk from the end sums over all outputs; one from the start begins with the number 1.
         self._rank = chain.sites[0, DEPTH] if from_end else 1
         widths = np.append(chain.sites[0, DEPTH], chain.sites[:, WIDTH])
@@ -36,7 +37,7 @@ class GramWalker:
 
     def walk(self, weights: Array) -> tuple[float, int]:
         """Fill the record, and return the last matrix's `trace` as a mantissa and exponent."""
-        arguments = self._chain.matrices, self._chain.sites, weights, self._rank
+        arguments = self._matrices, self._sites, weights, self._rank
         self.trace = gram.walk_gram(*arguments, self.record, *self._scratch)
         return self.trace
 

@@ -1,7 +1,6 @@
 """A chain's cores, laid out for the kernels."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from tn2circ.engine.kernels import blocks, threads
 from tn2circ.engine.kernels.blocks import TILE, Array
+from tn2circ.engine.kernels.memory import aligned
 from tn2circ.engine.kernels.vectors import VECTOR_BYTES
 from tn2circ.limits import split_evenly
 from tn2circ.scaled.floats import double
@@ -71,17 +71,10 @@ class PackedChain:
         return -(-widths // lanes) * lanes
 
     def floats(self, *shape: int) -> Array:
-        return _aligned(shape, self.dtype)
+        return aligned(shape, self.dtype)
 
     def integers(self, *shape: int) -> Array:
-        return _aligned(shape, self._int)
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    size = math.prod(map(int, shape)) * dtype.itemsize
-    memory = np.empty(size + VECTOR_BYTES, np.uint8)
-    start = -memory.__array_interface__["data"][0] % VECTOR_BYTES
-    return memory[start : start + size].view(dtype).reshape(shape)
+        return aligned(shape, self._int)
 
 
 def reals(tensor: Tensor) -> Array:

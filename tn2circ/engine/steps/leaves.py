@@ -23,7 +23,7 @@ class Load(Step):
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
         def load() -> Value:
             stack = run.snapshot.stack(self.op).reshape(self.num_folds, 1, -1)
-            return run.tier.numbers.of(stack.to(run.tier.dtype))
+            return run.tier.numbers.of_parameters(stack, run.tier.dtype)
 
         return run.snapshot.memo((self.op, run.tier), load)
 
