@@ -71,6 +71,12 @@ def test_work_that_cannot_fit_is_refused_before_it_starts():
         t2c.integrate(fourth_power)()
 
 
+def test_posteriors_of_many_states_need_no_table_of_unit_pairs():
+    model = t2c.Squared(t2c.random_circuit(t2c.trees.balanced(16), units=32, num_states=256))
+    with t2c.memory_limit(2**23):  # such tables would take 16 MiB
+        assert_near(model.marginals().sum(1), torch.ones(16), torch.float32)
+
+
 def operations(model, observed):
     return model.plan(10_000, observed).operations / 10_000
 

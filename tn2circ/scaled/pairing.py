@@ -13,6 +13,7 @@ from torch import Tensor
 
 Labels = tuple[int, ...]
 
+_MAX_GROWTH = 8  # of an intermediate result, over the largest operand
 _MAX_EXHAUSTIVE = 8  # operands
 _NOMINAL_ROWS = 256  # paths are chosen once, for a batch of this size
 
@@ -114,10 +115,25 @@ def contraction_path(
     Operands are numbered in order, and each step's result takes the next number.
     opt_einsum chooses the order.
     """
+    path = _path(inputs, output, sizes, has_rows, _NOMINAL_ROWS)
+    largest = max(math.prod(sizes[k] for k in labels) for labels in (*inputs, output))
+    if max(pairing.num_units for *_, pairing in path) > _MAX_GROWTH * largest and any(has_rows):
+        # Work shared by all rows cannot be split to fit the budget, so it must not be large.
+        return _path(inputs, output, sizes, has_rows, 2)
+    return path
+
+
+def _path(
+    inputs: tuple[Labels, ...],
+    output: Labels,
+    sizes: Labels,
+    has_rows: tuple[bool, ...],
+    num_rows: int,
+) -> tuple[tuple[int, int, Pairing], ...]:
     labels = [tuple(k for k in operand if sizes[k] > 1) for operand in inputs]
     output = tuple(k for k in output if sizes[k] > 1)
     rows, pending, steps = list(has_rows), list(range(len(inputs))), []
-    for positions in _optimal_order(labels, output, sizes, rows):
+    for positions in _optimal_order(labels, output, (*sizes, num_rows), rows):
         group = [pending.pop(position) for position in sorted(positions, reverse=True)]
         while len(group) > 1:
             left, right = sorted((group.pop(), group.pop()), key=lambda k: not rows[k])
@@ -141,7 +157,7 @@ def _optimal_order(
 ) -> Sequence[Sequence[int]]:
     if len(inputs) == 2:
         return [(0, 1)]
-    row, sizes = len(sizes), (*sizes, _NOMINAL_ROWS)
+    row = len(sizes) - 1
     terms = [
         (row,) * rows + labels
         for labels, rows in zip([*inputs, output], [*has_rows, any(has_rows)], strict=True)
