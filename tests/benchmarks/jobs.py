@@ -227,6 +227,19 @@ def tree_marginal_likelihood(data, *, units, count, missing):
     )
 
 
+def psd_log_prob(data, *, num_anchors, num_variables, count):
+    root, anchors = torch.randn(num_anchors, num_anchors), torch.randn(num_anchors, num_variables)
+    matrix, x = root @ root.T, torch.randn(count, num_variables)
+    model = t2c.Squared(t2c.PSDModel(matrix, anchors))
+    log_z = model.log_partition().detach()
+
+    def baseline():
+        kernels = (torch.cdist(x, anchors).square() / -2).exp()
+        return ((kernels @ matrix) * kernels).sum(1).log() - log_z
+
+    return Contest(lambda: model.log_prob(x), baseline, same_log_probs)
+
+
 def psd_samples(data, *, num_anchors, num_variables, count):
     root, anchors = (torch.randn(num_anchors, n).double() for n in (num_anchors, num_variables))
     model = t2c.Squared(t2c.PSDModel(root @ root.T, anchors))
@@ -333,6 +346,14 @@ JOBS = [
         units=32,
         count=64,
         missing="random",
+    ),
+    job(
+        "PSD log_prob, 500 anchors, 8 variables, 8,192 rows",
+        2,
+        psd_log_prob,
+        num_anchors=500,
+        num_variables=8,
+        count=8192,
     ),
     job(
         "2,000 PSD samples, 32 anchors, 4 variables",

@@ -47,6 +47,32 @@ def test_a_round_trip_keeps_the_model(dtype, num_variables, wrap):
     assert torch.equal(back.lengthscale, model.lengthscale)
 
 
+@pytest.mark.parametrize("budget", [2**27, 2**10])
+def test_gradients_of_a_product_of_many_densities(budget, route):
+    model, x = t2c.Squared(random_model(torch.complex128, 5)), torch.randn(3, 5).double()
+    x[1, 2] = torch.nan
+    names, parameters = zip(*model.named_parameters(), strict=True)
+
+    def log_prob(shift, *own):
+        with t2c.memory_budget(budget):
+            return torch.func.functional_call(
+                model, dict(zip(names, own, strict=True)), (x + shift,)
+            )
+
+    shift = torch.zeros_like(x).requires_grad_()
+    assert torch.autograd.gradcheck(log_prob, (shift, *parameters), fast_mode=True)
+
+
+def test_many_outputs_are_squared_like_few(route):
+    root, anchors, x = (
+        torch.randn(40, 40, dtype=torch.complex128),
+        torch.randn(40, 3).double() * 3,
+        torch.randn(7, 3).double(),
+    )
+    model = t2c.PSDModel(root.mH @ root, anchors)
+    assert_near(t2c.Squared(model).mass(x), values(model, x))
+
+
 def test_a_trained_model_is_still_one():
     model, x = t2c.Squared(random_model()), torch.randn(20, 2).double()
     model.log_prob(x).mean().backward()

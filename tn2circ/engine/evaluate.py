@@ -16,6 +16,8 @@ from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression, Square
 from tn2circ.scaled import UnitScaled
 
+_FEW_OUTPUTS = 16
+
 
 def evaluate(
     expressions: Sequence[Expression], storage: Storage, x: Tensor, usual_exponent: float = 0.0
@@ -25,13 +27,16 @@ def evaluate(
     An expression without variables gives one row. `x` is (row, column), and already checked.
     For gradients, the mantissa of a zero counts as having `usual_exponent`.
     """
-    # At full rows a square is its operand's values, squared, so it gets the operand's kernels.
-    operands = [e.operand if isinstance(e, Square) else e for e in expressions]
+    # A square with few outputs is its operand's values, squared, and so gets the operand's kernels.
+    operands = [
+        e.operand if isinstance(e, Square) and e.operand.num_outputs <= _FEW_OUTPUTS else e
+        for e in expressions
+    ]
     outputs = _Evaluate.apply(_Call(operands, storage, usual_exponent), x, *storage.flats)
     values = map(UnitScaled, outputs[::2], outputs[1::2])
     return [
-        (value * value.conj()).sum(1)[:, None] if isinstance(expression, Square) else value
-        for expression, value in zip(expressions, values, strict=True)
+        value if operand is expression else (value * value.conj()).sum(1)[:, None]
+        for expression, operand, value in zip(expressions, operands, values, strict=True)
     ]
 
 

@@ -68,8 +68,8 @@ class Job:
     def _solve(self) -> tuple[UnitScaled, bool]:
         """Return the outputs, and whether they needed more precision than the model has."""
         result, expression = self._compute(), self._expression
-        is_total = isinstance(expression, Integral) and isinstance(expression.operand, Square)
-        if not (is_total or (isinstance(expression, Marginal) and expression.is_squared)):
+        inner = expression.operand if isinstance(expression, Integral) else expression
+        if not (isinstance(inner, Square) or (isinstance(inner, Marginal) and inner.is_squared)):
             return result, False
         mass, dtype = result.mantissa.real, self._snapshot.dtype
         is_lost = mass < 0 if expression.num_states else mass <= 0

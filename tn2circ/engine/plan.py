@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine import steps
-from tn2circ.engine.simplify import Choose, Pick, Subcircuit, reads_rows, simplify
+from tn2circ.engine.simplify import Choose, Joint, Pick, Subcircuit, reads_rows, simplify
 from tn2circ.engine.steps import Folds, Piece, Source, Step
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.nodes import Add, Density, Einsum, Graph, Node, OneHot, Weight
@@ -118,6 +118,8 @@ class Plan:
         if isinstance(op, Add):
             sources = tuple(map(self._source, columns))
             return self._add(steps.Total(count, op.num_units, *self._needs(sources), sources))
+        if isinstance(op, Density | Joint):
+            return self._add_densities(nodes)
         variables, finds_shares = self._tensor([node.index for node in nodes]), self._for_posteriors
         if isinstance(op, Pick | Choose):
             sources = tuple(map(self._source, columns))
@@ -125,17 +127,6 @@ class Plan:
             if isinstance(op, Choose):
                 return self._add(steps.Select(*head, variables))
             return self._add(steps.Gather(*head, op.shape, variables, self._table(op, columns[0])))
-        if isinstance(op, Density):
-            weights = [[self._nodes[k] for k in column] for column in columns]
-            parameters = tuple((w[0].op, self._tensor([n.index for n in w])) for w in weights)
-            head = (
-                count,
-                op.num_units,
-                not op.is_integrated,
-                bool(op.evidence) or not finds_shares,
-                (),
-            )
-            return self._add(steps.Evaluate(*head, op, variables, parameters, finds_shares))
         if isinstance(op, OneHot) and op.evidence:
             head = count, op.num_units, True, finds_shares or op.evidence.width > 0, ()
             return self._add(steps.Weigh(*head, variables, op.evidence, finds_shares))
@@ -144,6 +135,20 @@ class Plan:
         if isinstance(op, Subcircuit):
             return self._add(steps.Delegate(count, op.num_units, True, not finds_shares, (), op))
         return self._add(steps.Constant(count, op.num_units, False, False, (), op))
+
+    def _add_densities(self, nodes: list[Node]) -> int:
+        op, count = nodes[0].op, 1
+        if isinstance(op, Joint):
+            count, op = op.count, op.density
+        stride = len(nodes[0].inputs) // count
+        columns = [
+            [self._nodes[k] for n in nodes for k in n.inputs[p::stride]] for p in range(stride)
+        ]
+        parameters = tuple((c[0].op, self._tensor([weight.index for weight in c])) for c in columns)
+        variables = self._tensor([node.index for node in nodes]).flatten()
+        has_gradient = bool(op.evidence) or not self._for_posteriors
+        head = len(nodes), op.num_units, not op.is_integrated, has_gradient, ()
+        return self._add(steps.Evaluate(*head, op, variables, parameters, self._for_posteriors))
 
     def _add_einsum(self, op: Einsum, columns: list[tuple[int, ...]]) -> int:
         count, sources = len(columns[0]), list(map(self._source, columns, op.conjugated))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tn2circ.graph.nodes import (
+    Density,
     Einsum,
     Graph,
     Node,
@@ -43,6 +44,21 @@ class Choose:
 
 
 @dataclass(frozen=True, slots=True)
+class Joint:
+    """The elementwise product of `count` like, observed densities, taken as a sum of logarithms.
+
+    Its `index` is the tuple of their variables, and its inputs are all their parameters.
+    """
+
+    density: Density
+    count: int
+
+    @property
+    def num_units(self) -> int:
+        return self.density.num_units
+
+
+@dataclass(frozen=True, slots=True)
 class Subcircuit:
     """A long chain, for which `start(snapshot, x)` gives a job of its own."""
 
@@ -52,7 +68,7 @@ class Subcircuit:
 
 
 def reads_rows(node: Node) -> bool:
-    return node.variable is not None or isinstance(node.op, Pick | Subcircuit)
+    return node.variable is not None or isinstance(node.op, Pick | Joint | Subcircuit)
 
 
 def simplify(graph: Graph, keeps_indicators: bool) -> list[Node]:
@@ -66,6 +82,21 @@ def simplify(graph: Graph, keeps_indicators: bool) -> list[Node]:
     def add(node: Node) -> int:
         has_rows.append(reads_rows(node) or any([has_rows[k] for k in node.inputs]))
         return append(nodes, node)
+
+    def join(operands: list[Operand]) -> list[Operand]:
+        alike: dict[object, list[Operand]] = {}
+        for position, operand in enumerate(operands):
+            op, inputs, _ = nodes[operand.node]
+            is_observed = isinstance(op, Density) and not (op.is_integrated or op.evidence)
+            key = (op, operand.labels, *(nodes[k].op for k in inputs)) if is_observed else position
+            alike.setdefault(key, []).append(operand)
+        for group in alike.values():
+            if len(leaves := [nodes[operand.node] for operand in group]) > 1:
+                inputs = tuple([k for leaf in leaves for k in leaf.inputs])
+                variables: Any = tuple([leaf.index for leaf in leaves])
+                joint = add(Node(Joint(leaves[0].op, len(leaves)), inputs, variables))
+                group[:] = [Operand(joint, group[0].labels)]
+        return [operand for group in alike.values() for operand in group]
 
     def narrow(operands: list[Operand], sizes: Labels) -> list[Operand]:
         alike: dict[Labels, list[Operand]] = {}
@@ -137,12 +168,13 @@ def simplify(graph: Graph, keeps_indicators: bool) -> list[Node]:
         return add(einsum_node(operands, output, sizes))
 
     numbers: list[int] = []
+    has_densities = any(isinstance(node.op, Density) for node in graph)
     for op, inputs, index in graph:
         node = Node(op, tuple([numbers[k] for k in inputs]), index)
         if not isinstance(op, Einsum):
             numbers.append(add(node))
             continue
-        operands = operands_of(node)
+        operands = join(operands_of(node)) if has_densities else operands_of(node)
         if len(operands) > _MAX_ALIKE:
             operands = narrow(operands, op.sizes)
         if (choice := choose(operands, op.output, op.sizes)) is not None:

@@ -48,7 +48,7 @@ class Gaussian(ContinuousLeaf):
     @staticmethod
     def log_values(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         mean, std = parameters
-        distance = (x - mean) / std
+        distance = (x - mean).div_(std)
         return torch.addcmul(-std.abs().log() - LOG_SQRT_2PI, distance, distance, value=-0.5)
 
     @staticmethod

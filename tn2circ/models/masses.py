@@ -26,6 +26,8 @@ class Masses:
     def __init__(self, circuit: Circuit, is_squared: bool) -> None:
         self.circuit, self.is_squared = circuit, is_squared
         self.mass = Square(circuit.expression) if is_squared else circuit.expression
+        # One amplitude is squared as a logarithm, which saves a few calls on a small job.
+        self._complete = circuit.expression if circuit.num_outputs == 1 else self.mass
         self._total = Integral(self.mass, circuit.scope)
 
     def log_total(self) -> Tensor:
@@ -34,7 +36,7 @@ class Masses:
 
     def log_complete(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log mass of rows that miss nothing, and the log of the total."""
-        values, total = evaluate([self.circuit.expression, self._total], self.circuit.storage, rows)
+        values, total = evaluate([self._complete, self._total], self.circuit.storage, rows)
         return self._log_mass(values).expand(len(rows)), total.log_abs()[0, 0]
 
     def log_masses(self, evidence: Evidence) -> Tensor:
@@ -88,15 +90,11 @@ class Masses:
         return evaluate([expression], self.circuit.storage, x)[0]
 
     def _log_mass(self, values: UnitScaled) -> Tensor:
-        if values.shape[1] > 1:
-            return (values * values.conj()).sum(1).log_abs()
-        return (1 + self.is_squared) * values.log_abs()[:, 0]
+        return (1 if self._complete is self.mass else 2) * values.log_abs()[:, 0]
 
     def _log_complete_masses(self, evidence: Evidence) -> Tensor:
         values = evidence.values
-        log_masses = self._log_mass(self._evaluate(self.circuit.expression, values)).expand(
-            len(values)
-        )
+        log_masses = self._log_mass(self._evaluate(self._complete, values)).expand(len(values))
         if not evidence.layout.width:
             return log_masses
         is_discrete = self.circuit.columns.states(values.device) > 0

@@ -11,8 +11,10 @@ from torch import Tensor
 from tn2circ.engine.simplify import Subcircuit
 from tn2circ.engine.steps.base import Folds, Run, Step, Value, take
 from tn2circ.graph.nodes import Density, Identity, Ones, Partial, Weight
+from tn2circ.limits import chunks
 from tn2circ.scaled import UnitScaled
 
+_CACHED_VALUES = 2**18
 _SMALL_GRADIENT = 2**15  # entries; below this, copying costs less than calls
 
 
@@ -103,7 +105,7 @@ class Weigh(Step):
 
 @dataclass
 class Evaluate(Step):
-    """Continuous leaves, or their integrals."""
+    """Continuous leaves, or their integrals. A fold with several variables is their product."""
 
     op: Density
     variables: Tensor
@@ -111,7 +113,15 @@ class Evaluate(Step):
     finds_shares: bool
 
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
-        return run.tier.numbers.of_log(self._log_values(self._inputs(run)), run.tier.dtype)
+        inputs, count = self._inputs(run), len(self.variables) // self.num_folds
+        size = self.num_folds * len(run.x) * self.num_units
+        total = None
+        for part in chunks(count, 32 * size, _CACHED_VALUES // size):
+            own = [t.unflatten(0, (-1, count))[:, part].flatten(0, 1) for t in inputs]
+            logs = self._log_values(own).unflatten(0, (self.num_folds, -1))
+            logs = logs.sum(1) if logs.shape[1] > 1 else logs[:, 0]
+            total = logs if total is None else total.add_(logs)
+        return run.tier.numbers.of_log(total, run.tier.dtype)  # type: ignore[arg-type]
 
     def backward(self, run: Run, values: Sequence[Value], result: Value, adjoint: Value) -> tuple:
         shares, inputs = run.share(adjoint, result), self._inputs(run)
@@ -120,20 +130,30 @@ class Evaluate(Step):
             moments = torch.broadcast_tensors(product.mean, product.variance)
             run.shares.append((self.variables, shares, [part.flatten(2) for part in moments]))
             return ()
+        count = len(self.variables) // self.num_folds
+        for part in chunks(count, 64 * shares.numel()):
+            chosen = torch.arange(len(self.variables), device=shares.device).view(-1, count)[
+                :, part
+            ]
+            self._differentiate(run, inputs, chosen.flatten(), shares)
+        return ()
+
+    def _differentiate(
+        self, run: Run, inputs: list[Tensor], chosen: Tensor, shares: Tensor
+    ) -> None:
         with torch.enable_grad():
-            inputs = [tensor.clone().requires_grad_() for tensor in inputs]
-            log_values = self._log_values(inputs)
-        if not log_values.requires_grad:  # the integral of one density is a constant
-            return ()
-        seed = shares.to(log_values.dtype)
-        gradients = torch.autograd.grad(log_values, inputs, seed, materialize_grads=True)
+            inputs = [tensor[chosen].requires_grad_() for tensor in inputs]
+            logs = self._log_values(inputs).unflatten(0, (self.num_folds, -1))
+        if not logs.requires_grad:  # the integral of one density is a constant
+            return
+        seed = shares.to(logs.dtype)[:, None].expand(logs.shape)
+        gradients = torch.autograd.grad(logs, inputs, seed, materialize_grads=True)
         for (op, index), gradient in zip(self.parameters, gradients, strict=False):
-            run.update_folds(op, index, gradient)
+            run.update_folds(op, index[chosen], gradient)
         for columns, gradient in zip(
             self._columns(), gradients[len(self.parameters) :], strict=True
         ):
-            run.x_gradients.append((columns, gradient[..., 0].T))
-        return ()
+            run.x_gradients.append((columns[chosen], gradient[..., 0].T))
 
     def _columns(self) -> list[Tensor]:
         """Return the columns of x that hold the value, and then any interval's ends."""
