@@ -169,6 +169,8 @@ def marginal(draw):
 
 
 STRUCTURED = list(BUILDERS)
+WITH_CHAINS = {name for name in BUILDERS if "train" in name or "chain" in name}
+WITH_CHAINS |= {"one_site", "cp", "tree", "tied", "product", "marginal"}
 
 
 @case

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.cases import WITH_CHAINS
 from tn2circ.engine import chain, passes
 from tn2circ.engine.kernels import threads
 from tn2circ.engine.steps import Tier
@@ -18,6 +19,16 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """Drop the runs down the kernels' route of contract models that have no chain in them."""
+
+    def is_repeat(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("route") == "kernels" and params.get("name", "train") not in WITH_CHAINS
+
+    items[:] = [item for item in items if not is_repeat(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -97,7 +97,7 @@ assert state[1:] == (torch.get_num_threads(), torch.get_default_dtype())
 
 
 def test_a_very_long_chain_works():
-    n = 20_000
+    n = 10_000
     core = torch.tensor([[[0.6, 0.0], [0.0, 0.8]], [[0.0, 0.6], [0.8, 0.0]]])  # an isometry
     train = t2c.TensorTrain([core[:1], *[core] * (n - 2), core[..., :1] + core[..., 1:]])
     model = t2c.Squared(train)

@@ -20,7 +20,7 @@ from tn2circ.scaled.floats import double
 # A job with less work per step than this is bound by call overhead. Double precision is
 # then free, and needs far fewer rescalings.
 _SMALL_STEP = 2**16
-_CACHE_BYTES, _STEP_BYTES = 2**25, 2**18
+_CACHE_BYTES, _STEP_BYTES = 2**24, 2**21
 
 
 def forward(plan: Plan, snapshot: Snapshot, x: Tensor, is_double: bool = False) -> UnitScaled:
