@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
-_HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
+# numba's own target, because its disk cache is keyed on that, and the padding must agree with it.
+_FEATURES = numba.config.CPU_FEATURES
+_HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 VECTOR_BYTES = 64 if _HAS_AVX512 else 32
 ZERO_EXPONENT = -(2**29)  # the exponent of 0: below any other, and safe to add twice
 
