@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tn2circ as t2c
@@ -228,6 +228,7 @@ def log_space(weights, tree, x):
     spread=st.sampled_from([0.1, 0.3, 0.95]),
     zeros=st.sampled_from([0, 0.4]),
 )
+@example(seed=12539, tree=t2c.trees.balanced(7), dtype=torch.float64, spread=0.3, zeros=0.4)
 def test_any_scales_and_zeros_match_log_space(seed, tree, dtype, spread, zeros, route):
     torch.manual_seed(seed)
     limit, arrays = -math.log(torch.finfo(dtype).tiny) * spread, {}

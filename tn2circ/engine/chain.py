@@ -95,6 +95,7 @@ class Chain:
         self.row_work = int(sizes.sum()) * (1 + 3 * snapshot.dtype.is_complex)
         self.gram_work = self.row_work * 2 * int(self.shapes[:, 2].max())
         self._largest_core = int(sizes.max())
+        self._has_tables = any(site.table or site.leaf_axis != "k" for site in sites)
 
         # Cores are read in place if they can be. Tied ones cannot: threads would share a gradient.
         offsets = np.array([_offset(site.weight, snapshot) for site in sites])
@@ -133,17 +134,24 @@ class Chain:
 
     def pull_back(
         self, snapshot: Snapshot, gradients: Sequence[Tensor], add: Callable[[Tensor], None]
-    ) -> None:
-        """Add to `gradients` of the flats what `add` adds to a gradient of the cores."""
+    ) -> bool:
+        """Add to `gradients` of the flats what `add` adds to a gradient of the cores.
+
+        Returns False, having added nothing, if that overflowed on its way through a table.
+        """
         gradient = gradients[self._flat]
         if not self._groups:
-            return add(gradient)
+            add(gradient)
+            return True
         add(of_cores := gradient.new_zeros(int(self.shapes.prod(1).sum())))
         with torch.enable_grad():
             weights = snapshot.flats[self._flat].clone().requires_grad_()
             cores = self._cores(snapshot, weights)
-        gradient += torch.autograd.grad(cores, weights, of_cores)[0]
-        return None
+        (of_weights,) = torch.autograd.grad(cores, weights, of_cores)
+        if self._has_tables and not of_weights.isfinite().all():
+            return False
+        gradient += of_weights
+        return True
 
     def with_missing_states(self, x: Tensor) -> Tensor:
         """Return rows in which NaN has become the state that stands for the sum."""
@@ -179,15 +187,14 @@ class Chain:
     def _is_in_range(self, weights: Tensor) -> bool:
         """Return whether cores can be made without loss, and the kernels can count their scale."""
         limits, num_sites = float_format(weights.dtype), len(self.shapes)
-        has_tables = any(table for _, table, *_ in self._groups)
         is_short = num_sites * (limits.max_exponent + 2 * limits.precision) <= _MAX_EXPONENT
-        if is_short and not has_tables and self._states == "each":
+        if is_short and not self._has_tables and self._states == "each":
             return True
         low, high = log2_range(weights)
-        if has_tables:
+        if self._has_tables:
             low, high = min(low, 2 * low), max(high, 2 * high)
         return (
-            (limits.min_exponent < low or not has_tables)
+            (limits.min_exponent < low or not self._has_tables)
             and high + limits.precision < limits.max_exponent
             and num_sites * (max(-low, high) + limits.precision) <= _MAX_EXPONENT
         )

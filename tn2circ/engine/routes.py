@@ -28,13 +28,12 @@ class Vectors:
         return short.values(self._x) if short else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
-        if packed := self.chain.packed(self._snapshot, self.work, is_gradient=True):
-            self.chain.pull_back(
-                self._snapshot,
-                gradients,
-                lambda gradient: kernels().add_value_gradients(packed, self._x, adjoint, gradient),
-            )
-        return bool(packed)
+        packed = self.chain.packed(self._snapshot, self.work, is_gradient=True)
+
+        def add(gradient: Tensor) -> None:
+            kernels().add_value_gradients(packed, self._x, adjoint, gradient)
+
+        return packed is not None and self.chain.pull_back(self._snapshot, gradients, add)
 
 
 class Grams:
@@ -54,26 +53,22 @@ class Grams:
         return short.squared_norm() if short else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
-        packed, evidence = (
-            self.chain.packed_for_grams(self._snapshot, self.work, True),
-            self._evidence,
-        )
-        wants_x = evidence and evidence.width and len(gradients) > len(self._snapshot.flats)
+        packed = self.chain.packed_for_grams(self._snapshot, self.work, is_gradient=True)
+        evidence, slopes = self._evidence or Partial(0), list[np.ndarray]()
+        wants_slopes = evidence.width > 0 and len(gradients) > len(self._snapshot.flats)
 
         def add(gradient: Tensor) -> None:
             for rows in self._chunks():
-                arguments = packed, self._weights(rows), adjoint[rows], gradient
-                slopes = kernels().differentiate_masses(*arguments, wants_slopes=bool(wants_x))
-                if evidence and wants_x:
-                    is_allowed = self.chain.state_weights(self._x[rows], evidence, is_soft=False)
-                    target = gradients[-1][rows, evidence.first :].unflatten(
-                        1, (-1, evidence.width)
-                    )
-                    self._scatter(np.where(is_allowed > 0, slopes, 0), target)
+                arguments = packed, self._weights(rows), adjoint[rows], gradient, wants_slopes
+                slopes.append(kernels().differentiate_masses(*arguments))
 
-        if packed:
-            self.chain.pull_back(self._snapshot, gradients, add)
-        return bool(packed)
+        if packed is None or not self.chain.pull_back(self._snapshot, gradients, add):
+            return False
+        for rows, own in zip(self._chunks(), slopes, strict=True) if wants_slopes else ():
+            is_allowed = self.chain.state_weights(self._x[rows], evidence, is_soft=False)
+            target = gradients[-1][rows, evidence.first :].unflatten(1, (-1, evidence.width))
+            self._scatter(np.where(is_allowed > 0, own, 0), target)
+        return True
 
     def posteriors(self, inverse_mass: UnitScaled, probabilities: Tensor) -> bool:
         """Add each state's probability to `probabilities`, (row, variable, state)."""
