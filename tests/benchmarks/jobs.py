@@ -181,10 +181,8 @@ def marginal_likelihood(data, **sizes):
 
 def marginal_gradient(data, *, rank, count, missing):
     train, x = t2c.TensorTrain.random([2] * 784, rank), rows(data, count, 784)
-    cores, observed = (
-        [core.clone().requires_grad_() for core in train.cores],
-        mask(missing, count, 784),
-    )
+    cores = [core.clone().requires_grad_() for core in train.cores]
+    observed = mask(missing, count, 784)
 
     def loss():
         return (
@@ -253,11 +251,9 @@ def psd_samples(data, *, num_anchors, num_variables, count):
 def tree_samples(data, *, sites, count):
     """There is no baseline sampler: a draw is timed against one evaluation under the same mask."""
     circuit = t2c.random_circuit(t2c.trees.balanced(sites), units=16, num_states=2)
-    model, x, observed = (
-        t2c.Squared(circuit),
-        rows(None, count, sites),
-        mask("random", count, sites),
-    )
+    model = t2c.Squared(circuit)
+    x = rows(None, count, sites)
+    observed = mask("random", count, sites)
 
     def check(draws, _):
         assert torch.equal(draws[observed], x[observed])

@@ -64,11 +64,9 @@ def test_gradients_of_a_product_of_many_densities(budget, route):
 
 
 def test_many_outputs_are_squared_like_few(route):
-    root, anchors, x = (
-        torch.randn(40, 40, dtype=torch.complex128),
-        torch.randn(40, 3).double() * 3,
-        torch.randn(7, 3).double(),
-    )
+    root = torch.randn(40, 40, dtype=torch.complex128)
+    anchors = torch.randn(40, 3).double() * 3
+    x = torch.randn(7, 3).double()
     model = t2c.PSDModel(root.mH @ root, anchors)
     assert_near(t2c.Squared(model).mass(x), values(model, x))
 

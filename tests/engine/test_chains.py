@@ -16,10 +16,8 @@ from tn2circ.engine.kernels import threads
 
 
 def ragged_model(dtype=torch.float64, sites=71):
-    shape, ranks = (
-        torch.randint(1, 5, (sites,)).tolist(),
-        torch.randint(1, 41, (sites - 1,)).tolist(),
-    )
+    shape = torch.randint(1, 5, (sites,)).tolist()
+    ranks = torch.randint(1, 41, (sites - 1,)).tolist()
     cores = random_cores(shape, ranks, dtype)
     return t2c.Squared(t2c.TensorTrain(cores)), cores
 

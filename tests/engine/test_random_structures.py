@@ -134,11 +134,9 @@ def test_queries_under_random_masks(monkeypatch, data):
     monkeypatch.setattr(masses, "_PLANNING_WORK", 0)
     shape, tree, dtype = setting(data.draw)
     circuit, dense = random_circuit(data.draw, tree, shape, dtype)
-    model, mass, rows = (
-        t2c.Squared(circuit),
-        dense.abs().square().sum(-1).flatten(),
-        all_rows(shape),
-    )
+    model = t2c.Squared(circuit)
+    mass = dense.abs().square().sum(-1).flatten()
+    rows = all_rows(shape)
     x = rows[torch.multinomial(mass, 2, replacement=True)]
     columns = st.lists(
         st.tuples(st.booleans(), st.booleans()), min_size=len(shape), max_size=len(shape)

@@ -57,11 +57,9 @@ def completions(row, mass):
 def test_densities_tables_and_moments(case, route):
     model, mass = case
     z = completions(ROWS[0], mass)[1].sum()
-    densities, tables, (means, variances) = (
-        model.log_prob(ROWS).exp(),
-        model.marginals(ROWS),
-        model.moments(ROWS),
-    )
+    densities = model.log_prob(ROWS).exp()
+    tables = model.marginals(ROWS)
+    (means, variances) = model.moments(ROWS)
     for k, row in enumerate(ROWS):
         x, cells = completions(row, mass)
         assert_near(densities[k], cells.sum() / z)

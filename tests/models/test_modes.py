@@ -19,10 +19,8 @@ def markov_chain(n, dtype):
 def test_a_deterministic_circuit_needs_no_search(kind):
     cores = markov_chain(7, torch.complex128)
     cores = cores if kind is t2c.Squared else [core.abs() for core in cores]
-    mass, rows = (
-        naive_train(cores).abs().flatten() ** (1 + (kind is t2c.Squared)),
-        all_rows([3] * 7),
-    )
+    mass = naive_train(cores).abs().flatten() ** (1 + (kind is t2c.Squared))
+    rows = all_rows([3] * 7)
     x, observed, weights = rows[::100], torch.rand(22, 7) < 0.3, torch.rand(22, 7, 3).double()
     scores = (
         mass

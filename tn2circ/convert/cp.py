@@ -13,7 +13,8 @@ from tn2circ.limits import check_size
 from tn2circ.networks import CP
 from tn2circ.scaled import lift, share_scale
 
-_FEW_TERMS = 4096
+# A deep circuit with more terms than this, and than entries, converts by its dense tensor.
+_FEW_TERMS, _MAX_LOG_ENTRIES = 4096, math.log(2**28)
 
 
 @to_circuit.register
@@ -34,7 +35,11 @@ def to_cp(source: Source) -> CP:
         sum(math.log(network.sizes[k]) for k in labels) for labels in (inner, network.legs)
     )
     is_deep = sum(network.sizes[k] > 1 for k in inner) > 1
-    if is_deep and math.log(_FEW_TERMS) < log_terms > log_entries and log_entries < 20:
+    if (
+        is_deep
+        and math.log(_FEW_TERMS) < log_terms > log_entries
+        and log_entries < _MAX_LOG_ENTRIES
+    ):
         network = read_discrete(circuit, "CP decomposition", is_dense=True)  # it has fewer terms
         owners, inner = _split(network)
     shape = [*(network.sizes[k] for k in inner), sum(network.shape) + 2 * len(inner) + 1]

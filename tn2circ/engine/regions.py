@@ -88,10 +88,8 @@ class _Merger:
         for k in products or leaves:
             count = products[k].num_terms if products else graph[k].op.num_units
             start = 0 if isinstance(graph[k].op, OneHot) else total
-            blocks[k], total = (
-                _Block(start, count, terms[k].weight if products else None),
-                start + count,
-            )
+            blocks[k] = _Block(start, count, terms[k].weight if products else None)
+            total = start + count
         for k in members:
             if isinstance(graph[k].op, Add):
                 blocks[k] = _Block(0, total, self._sum([blocks[j] for j in graph[k].inputs], total))

@@ -89,11 +89,9 @@ def _describe_step(step: steps.Step) -> str:
 
 
 def _describe_chain(route: Vectors | Grams, name: str, snapshot: Snapshot, num_rows: int) -> Report:
-    shapes, is_gram, itemsize = (
-        route.chain.shapes,
-        isinstance(route, Grams),
-        snapshot.dtype.itemsize,
-    )
+    shapes = route.chain.shapes
+    is_gram = isinstance(route, Grams)
+    itemsize = snapshot.dtype.itemsize
     equation = "lL,lsr,LsR->rR" if is_gram else "l,lr->r, at state s"
     counts = collections.Counter(map(tuple, shapes.tolist()))
     lines = tuple(

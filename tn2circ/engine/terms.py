@@ -83,10 +83,8 @@ def spell_out(graph: Graph, scopes: Scopes, number: int, value: Constants, like:
         weights.append((identity(1, like).expand(sizes[label], 1), (label,)))
     for label in set(labels) & set(output):  # a label that passes through needs a copy
         weights.append((identity(sizes[label], like), (label, len(sizes))))
-        output, sizes = (
-            tuple(len(sizes) if k == label else k for k in output),
-            (*sizes, sizes[label]),
-        )
+        output = tuple(len(sizes) if k == label else k for k in output)
+        sizes = (*sizes, sizes[label])
     weight = einsum(weights, labels + output, sizes).reshape(-1, op.num_units)
     return Terms(factors, labels, sizes, weight)
 

@@ -111,11 +111,8 @@ class Add:
     num_units: int
 
 
-Operation: TypeAlias = Weight | Ones | Identity | OneHot | Density | Einsum | Add
-
-
 class Node(NamedTuple):
-    op: Any  # an Operation; the planner adds a few of its own
+    op: Any  # one of the classes above; the planner adds a few of its own
     inputs: tuple[int, ...] = ()
     index: int = -1  # type: ignore[assignment]
 

@@ -99,10 +99,8 @@ def broadcast(name: str, shape: tuple[int, ...], other: tuple[int, ...]) -> torc
 
 
 def _read_weights(circuit: Circuit, weights: ArrayLike) -> Tensor:
-    weights, counts = (
-        as_tensor(weights, "weights").to(circuit.device),
-        circuit.columns.states(circuit.device),
-    )
+    weights = as_tensor(weights, "weights").to(circuit.device)
+    counts = circuit.columns.states(circuit.device)
     expected = (len(counts), int(counts.max()))
     if weights.shape[-2:] != expected or weights.is_complex() or not expected[1]:
         raise ValueError(

@@ -125,10 +125,8 @@ class Model(nn.Module):
 
         It is conditional on any evidence, and differentiable. Each entry costs one row.
         """
-        chosen, evidence = (
-            check_variables(self.circuit, variables),
-            self._read(x, observed, weights),
-        )
+        chosen = check_variables(self.circuit, variables)
+        evidence = self._read(x, observed, weights)
         return self._real(probabilities.table(self._masses, evidence, chosen))
 
     @torch.no_grad()
@@ -153,10 +151,8 @@ class Model(nn.Module):
         They come from the same two passes as `marginals`.
         """
         evidence = self._read(x, observed, weights)
-        result, shape = (
-            probabilities.posteriors(self._masses, evidence),
-            (*evidence.batch, evidence.layout.first),
-        )
+        result = probabilities.posteriors(self._masses, evidence)
+        shape = (*evidence.batch, evidence.layout.first)
         return self._real(result.means.reshape(shape)), self._real(result.variances.reshape(shape))
 
     def sample(

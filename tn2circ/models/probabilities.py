@@ -53,10 +53,8 @@ def log_conditional(
 
 def log_completions(masses: Masses, evidence: Evidence, completions: Tensor) -> Tensor:
     """Return the log probability of (k, row, variable) completions, given each row's evidence."""
-    is_missing, dtype = (
-        evidence.values.isnan(),
-        torch.promote_types(completions.dtype, evidence.x.dtype),
-    )
+    is_missing = evidence.values.isnan()
+    dtype = torch.promote_types(completions.dtype, evidence.x.dtype)
     values = completions.to(dtype).where(is_missing, evidence.values)  # as observed, unrounded
     rows = torch.arange(len(evidence.x), device=values.device).repeat(len(values))
     log_masses = masses.log_masses(evidence.with_values(values.flatten(0, 1), rows))

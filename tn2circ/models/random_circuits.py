@@ -39,11 +39,9 @@ def random_circuit(
         layer: "cp" for `Sum(Hadamard)`, or "tucker" for `Sum(Kronecker)` with nodes made binary.
         monotone: whether weights are non-negative, and stay so under training.
     """
-    units, outputs, dtype = (
-        as_count(units, "units"),
-        as_count(outputs, "outputs"),
-        resolve_dtype(dtype),
-    )
+    units = as_count(units, "units")
+    outputs = as_count(outputs, "outputs")
+    dtype = resolve_dtype(dtype)
     if leaf != "table":
         raise ValueError(f'leaf is {leaf!r}. Choose "table".')
     if layer not in ("cp", "tucker"):

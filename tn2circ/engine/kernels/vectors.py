@@ -266,10 +266,8 @@ def tile(_: Any, out: Any, rows: Any, step: Any, matrix: Any, depth: Any, pitch:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, rows, step, matrix, depth, pitch = arguments
         kind, number = context.get_value_type(vector), cgutils.intp_t
-        starts, column = (
-            cgutils.unpack_tuple(builder, rows),
-            cgutils.alloca_once_value(builder, number(0)),
-        )
+        starts = cgutils.unpack_tuple(builder, rows)
+        column = cgutils.alloca_once_value(builder, number(0))
 
         def entry(base: Any, row: Any, first: Any, j: int) -> Any:
             offset = builder.add(

@@ -170,10 +170,8 @@ def walk(
                     continue
                 inner, pitch = site[DEPTH], site[PITCH]
                 matrix = at(packed, site[OFFSET] + state * inner * pitch)
-                table, table_exponents = (
-                    at(scratch, level * room),
-                    at(scratch_exponents, level * room),
-                )
+                table = at(scratch, level * room)
+                table_exponents = at(scratch_exponents, level * room)
                 target = factor if level else table
                 before = sites[first + level - 1, PITCH]
                 if is_exact:

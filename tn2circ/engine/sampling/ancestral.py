@@ -52,7 +52,8 @@ class Ancestry:
         self._graph = graph = expression.graph
         scopes, value = expression.structure.scopes, constants(graph, snapshot)
         self._nodes = [number for number, scope in enumerate(scopes) if scope]
-        self._power, self._prior = power, None
+        self._power = power
+        self._prior: _Masses | None = None  # the masses without evidence
         self._terms: dict[int, Terms] = {}
         self._log_weights: dict[int, Tensor] = {}  # (unit, term)
         self._densities: dict[int, Densities] = {}
@@ -71,8 +72,10 @@ class Ancestry:
         """Complete `samples`, (draw, row, variable), by draws given each row's evidence."""
         is_prior = not given.pattern.num_states
         for rows in chunks(len(given.x), 0 if is_prior else self._row_bytes):
-            masses = (is_prior and self._prior) or self._ascend(given[rows], maximises=False)
-            self._prior = masses if is_prior else self._prior  # type: ignore[assignment]
+            if is_prior:
+                masses = self._prior = self._prior or self._ascend(given, maximises=False)
+            else:
+                masses = self._ascend(given[rows], maximises=False)
             draw_bytes = 32 * (self._widest * (not is_prior) + math.isqrt(len(self._nodes)))
             for draws in chunks(len(samples), draw_bytes * len(given.x[rows])):
                 self._descend(samples[draws, rows], given[rows], masses, generator, maximises=False)
@@ -157,10 +160,8 @@ class Ancestry:
                 samples[draws, rows, variable] = units.to(samples.dtype)
             elif isinstance(op, Density) and not maximises:
                 levels = open_uniform(len(units), units.device, generator)
-                drawn, known = (
-                    self._densities[number].products(units)[1].icdf(levels),
-                    given.x[rows, variable],
-                )
+                drawn = self._densities[number].products(units)[1].icdf(levels)
+                known = given.x[rows, variable]
                 samples[draws, rows, variable] = drawn.where(known.isnan(), known).to(samples.dtype)
             elif isinstance(op, Add):
                 picks = choose(number, rows, units)

@@ -148,10 +148,8 @@ class _Builder:
         is_dense = len(tensors) == 1
         if isinstance(a, States) and isinstance(b, States):  # a path ends in a fork of its own
             q, r = torch.linalg.qr(tensors[0].flatten(1))
-            a, tensors = (
-                self.fork(None, a, q[None]),
-                (r.reshape(-1, *tensors[0].shape[1:]), *tensors[1:]),
-            )
+            a = self.fork(None, a, q[None])
+            tensors = (r.reshape(-1, *tensors[0].shape[1:]), *tensors[1:])
         if isinstance(a, States) or (
             a and isinstance(b, Fork) and a.num_variables < b.num_variables
         ):

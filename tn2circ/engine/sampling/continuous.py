@@ -60,19 +60,15 @@ def _invert(weights: Tensor, components: Distribution, levels: Tensor) -> Tensor
     weights = weights / weights.sum(1, keepdim=True)
     tolerance, is_used = 8 * _TINY * weights.abs().sum(1), weights != 0
     ends = components.icdf(levels.new_tensor([[_TINY], [1 - _TINY]]))
-    low, high = (
-        ends[0].where(is_used, torch.inf).amin(1),
-        ends[1].where(is_used, -torch.inf).amax(1),
-    )
+    low = ends[0].where(is_used, torch.inf).amin(1)
+    high = ends[1].where(is_used, -torch.inf).amax(1)
     mean = weights @ components.mean
     variance = (weights * (components.variance + (components.mean - mean[:, None]).square())).sum(1)
     x = (mean + variance.abs().sqrt() * torch.special.ndtri(levels)).clamp(low, high)
 
-    result, rows, last_error = (
-        x.clone(),
-        torch.arange(len(x), device=x.device),
-        torch.full_like(x, torch.inf),
-    )
+    result = x.clone()
+    rows = torch.arange(len(x), device=x.device)
+    last_error = torch.full_like(x, torch.inf)
     for _ in range(_MAX_STEPS):
         error = torch.linalg.vecdot(weights, components.cdf(x[:, None])) - levels
         density = torch.linalg.vecdot(weights, components.log_prob(x[:, None]).exp_())

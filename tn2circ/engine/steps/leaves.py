@@ -31,10 +31,8 @@ class Load(Step):
 
     def collect(self, run: Run, adjoints: Sequence[tuple[Folds | None, Value]]) -> None:
         """Record the gradients that have arrived for some folds. Small ones go together."""
-        (folds, first), every = (
-            adjoints[0],
-            torch.arange(self.num_folds, device=run.snapshot.device),
-        )
+        (folds, first) = adjoints[0]
+        every = torch.arange(self.num_folds, device=run.snapshot.device)
         if len(adjoints) > 1 and first.shape.numel() >= _SMALL_GRADIENT:
             for adjoint in adjoints:
                 self.collect(run, [adjoint])

@@ -90,11 +90,9 @@ class Messages:
         self.of.update(zip(numbers, map(Message, *parts), strict=True))
 
     def _leaf(self, number: int) -> Message:
-        region, dtype, is_open = (
-            self.tree.regions[number],
-            self.tree.dtype,
-            self.tree.num_open[number],
-        )
+        region = self.tree.regions[number]
+        dtype = self.tree.dtype
+        is_open = self.tree.num_open[number]
         assert region.variable is not None
         if (densities := self.tree.densities.get(number)) is None:
             exponent = self.given.log_weights(region.variable, region.num_terms)[None] / (2 * LN2)
