@@ -69,7 +69,7 @@ def chain_of(
 
 
 class Chain:
-    """The cores of some sites, and the walks on them.
+    """The cores of some sites, in the form that each route takes them.
 
     Args:
         states: whether a core has each state, only their sum, or the sum as one more.
@@ -78,6 +78,7 @@ class Chain:
     Attributes:
         shapes: (site, 3), each core's left rank, states and right rank.
         variables: of each site, or -1.
+        weights_bytes: the working memory of one row of `state_weights`.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Chain:
         sizes = self.shapes.prod(1)
         self.row_work = int(sizes.sum()) * (1 + 3 * snapshot.dtype.is_complex)
         self.gram_work = self.row_work * 2 * int(self.shapes[:, 2].max())
+        self.weights_bytes = 64 * int(self.shapes[:, 1].sum())
         self._largest_core = int(sizes.max())
         self._has_tables = any(site.table or site.leaf_axis != "k" for site in sites)
 

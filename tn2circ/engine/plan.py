@@ -46,7 +46,6 @@ class Plan:
         self.releases: list[list[int]] = [[] for _ in self.steps]
         for step, last_use in last_uses.items():
             self.releases[last_use].append(step)
-        self.has_rows = self.steps[-1].has_rows
         self.shared_steps = [k for k, step in enumerate(self.steps) if not step.has_rows]
         self.row_steps = [k for k, step in enumerate(self.steps) if step.has_rows]
         # Shared steps all run first, so those that rows read outlive them.

@@ -99,7 +99,8 @@ def _describe_chain(route: Vectors | Grams, name: str, snapshot: Snapshot, num_r
     )
     left, states, right = shapes.T
     operations = (left * states * right * (left + right) if is_gram else left * right).sum()
-    row_bytes = 64 * int(states.sum()) if is_gram else 4 * len(shapes) + int(right.max()) * itemsize
+    vector_bytes = 4 * len(shapes) + int(right.max()) * itemsize
+    row_bytes = route.chain.weights_bytes if is_gram else vector_bytes
     last = chunks(min(num_rows, _MANY_ROWS), row_bytes)[-1]
     size, cores = last.stop - last.start, int(shapes.prod(1).sum()) * itemsize
     return Report(name, lines, num_rows * int(operations), cores + size * row_bytes, size)

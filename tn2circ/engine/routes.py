@@ -80,7 +80,7 @@ class Grams:
         return bool(packed)
 
     def _chunks(self) -> list[slice]:
-        return chunks(len(self._x), 64 * int(self.chain.shapes[:, 1].sum()))
+        return chunks(len(self._x), self.chain.weights_bytes)
 
     def _weights(self, rows: slice) -> np.ndarray | None:
         return self.chain.state_weights(self._x[rows], self._evidence) if self._evidence else None

@@ -68,13 +68,19 @@ def _trace(node: Node) -> Node | None:
     """Return a squared sum layer summed over its outputs, so that its weights can meet first."""
     if not isinstance(node.op, Einsum) or len(node.op.output) != 2:
         return None
-    (kept, copy), operands = node.op.output, operands_of(node)
-    if any(kept in operand.labels and copy in operand.labels for operand in operands):
+    merged = _merge_labels(operands_of(node), (), *node.op.output)
+    return einsum_node(*merged, node.op.sizes) if merged else None
+
+
+def _merge_labels(
+    operands: list[Operand], output: Labels, kept: int, copy: int
+) -> tuple[list[Operand], Labels] | None:
+    """Rename the label `copy` to `kept`, unless an operand or the output has both."""
+    places = [output, *(operand.labels for operand in operands)]
+    if any(kept in labels and copy in labels for labels in places):
         return None
-    renamed = [
-        o._replace(labels=tuple([kept if k == copy else k for k in o.labels])) for o in operands
-    ]
-    return einsum_node(renamed, (), node.op.sizes)
+    output, *renamed = (tuple([kept if k == copy else k for k in labels]) for labels in places)
+    return [o._replace(labels=labels) for o, labels in zip(operands, renamed, strict=True)], output
 
 
 class _Product:
@@ -145,10 +151,10 @@ class _Product:
         self, operands: list[Operand], output: Labels, kept: Labels, copy: Labels, sizes: Labels
     ) -> tuple[list[Operand], Labels]:
         """Make two indicators of one variable share their state."""
-        places = [output, *(operand.labels for operand in operands)]
-        if len(kept) == len(copy) == 1 and not any(kept[0] in p and copy[0] in p for p in places):
-            output, *renamed = (tuple([kept[0] if k in copy else k for k in p]) for p in places)
-            return [o._replace(labels=p) for o, p in zip(operands, renamed, strict=True)], output
+        if len(kept) == len(copy) == 1 and (
+            merged := _merge_labels(operands, output, *kept, *copy)
+        ):
+            return merged
         width = next(self.nodes[o.node].op.num_units for o in operands if o.labels == kept)
         return [*operands, Operand(append(self.nodes, Node(Identity(width))), kept + copy)], output
 

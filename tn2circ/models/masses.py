@@ -62,14 +62,11 @@ class Masses:
 
     def pattern(self, evidence: Evidence, integrates: bool = True) -> Marginal:
         """Return the expression that is exact about which columns the rows observe."""
-        statuses = self._statuses(evidence)
-        if not integrates:
-            statuses[statuses == _INTEGRATED] = _MIXED
-        return self._marginal(statuses, evidence.layout)
+        return self._marginal(self._statuses(evidence, integrates), evidence.layout)
 
     def cheapest(self, evidence: Evidence, num_rows: int, integrates: bool = True) -> Marginal:
         """Return the rows' own pattern, unless the one that serves all patterns is cheaper."""
-        statuses, expression = self._statuses(evidence), self.circuit.expression
+        statuses, expression = self._statuses(evidence, integrates), self.circuit.expression
         work = num_rows * expression.memo(("work", self.is_squared), self._mixed_work)
         is_general = work < _PLANNING_WORK * len(expression.graph)
         if (sites := chain_sites(expression)) and not is_general:
@@ -83,8 +80,8 @@ class Masses:
             is_costly = not integrates or not self.is_squared or sum(runs) < 0.75 * len(own)
             is_general = is_costly and suits_kernels(shapes, self.circuit, work)
         if is_general:
-            return self._marginal(np.full_like(statuses, _MIXED), evidence.layout)
-        return self.pattern(evidence, integrates)
+            statuses[:] = _MIXED
+        return self._marginal(statuses, evidence.layout)
 
     def _evaluate(self, expression: Expression, x: Tensor) -> UnitScaled:
         return evaluate([expression], self.circuit.storage, x)[0]
@@ -105,14 +102,14 @@ class Masses:
     def _log_partial_masses(self, evidence: Evidence) -> Tensor:
         return self._evaluate(self.cheapest(evidence, len(evidence.x)), evidence.x).log_abs()[:, 0]
 
-    def _statuses(self, evidence: Evidence) -> np.ndarray:
+    def _statuses(self, evidence: Evidence, integrates: bool) -> np.ndarray:
         counts = evidence.values.isnan().sum(0).cpu().numpy()
         statuses = np.where(
             counts == 0, _OBSERVED, np.where(counts == len(evidence.x), _INTEGRATED, _MIXED)
         )
         if evidence.layout.width:
             statuses[self.circuit.columns.states(torch.device("cpu")).numpy() > 0] = _MIXED
-        if evidence.layout.has_box:
+        if evidence.layout.has_box or not integrates:
             statuses[statuses == _INTEGRATED] = _MIXED
         return statuses.astype(np.uint8)
 

@@ -35,9 +35,8 @@ def best_completions(masses: Masses, evidence: Evidence, k: int, max_work: int) 
         if work.max() > max_work:
             raise _gave_up(max_work, "too flat for its length")
 
-    if (num_open := int(evidence.values.isnan().any(0).sum())) * _CALL_WORK * len(
-        counts
-    ) > max_work:
+    num_open = int(evidence.values.isnan().any(0).sum())
+    if num_open * _CALL_WORK * len(counts) > max_work:
         raise _gave_up(max_work, f"too long, with {num_open:,} variables to assign")
     while len(pending):
         unproved = []

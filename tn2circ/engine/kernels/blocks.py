@@ -29,6 +29,7 @@ from tn2circ.engine.kernels.vectors import (
     shift_right,
     store,
     tile,
+    total,
     unsigned_minimum,
     unsigned_smallest,
 )
@@ -118,6 +119,14 @@ def matmul(
             at(a, stride * min(i + 3, count - 1)),
         )
         multiply_rows(at(out, i * pitch), rows, step, b, depth, pitch)
+
+
+@inlined
+def dot(a: Pointer, b: Pointer, size: int) -> float:
+    sums = filled(a, 0)
+    for k in range(0, size, lanes(a)):
+        sums = sums + load(a, k) * load(b, k)
+    return total(sums)
 
 
 @inlined

@@ -14,8 +14,8 @@ from tn2circ.engine.kernels.blocks import (
     TILE,
     WIDTH,
     Array,
-    Pointer,
     chosen_rows,
+    dot,
     matmul,
     multiply_rows,
     rescale,
@@ -24,23 +24,12 @@ from tn2circ.engine.kernels.gram import Record, scale_matrix, split_weight
 from tn2circ.engine.kernels.vectors import (
     ZERO_EXPONENT,
     at,
-    filled,
     helper,
-    inlined,
     kernel,
     lanes,
     load,
     store,
-    total,
 )
-
-
-@inlined
-def _dot(a: Pointer, b: Pointer, size: int) -> float:
-    sums = filled(a, 0)
-    for k in range(0, size, lanes(a)):
-        sums = sums + load(a, k) * load(b, k)
-    return total(sums)
 
 
 @helper
@@ -85,7 +74,7 @@ def draw(
                     multiply_rows(out, rows, np.int64(1), matrix, depth, pitch)
                     for k in range(min(TILE, count - position)):
                         row, branch = pending[position + k], at(out, k * pitch)
-                        probability = _dot(branch, branch, pitch)
+                        probability = dot(branch, branch, pitch)
                         if mass[row] >= probability:
                             mass[row] -= probability
                             pending[kept], kept = row, kept + 1
@@ -154,7 +143,7 @@ def draw_weighted(
                 if count > 1:
                     matmul(out, branch, tile_rows, pitch, one, gram, width, pitch)
                     for row in range(tile_rows):
-                        mass = _dot(at(out, row * pitch), at(branch, row * pitch), pitch)
+                        mass = dot(at(out, row * pitch), at(branch, row * pitch), pitch)
                         masses[row, k] = abs(mass) * factors[k]  # it is negative only by rounding
             for row in range(tile_rows):
                 k = 0

@@ -21,6 +21,7 @@ from tn2circ.engine.kernels.blocks import (
     Array,
     Pointer,
     add_unpacked,
+    dot,
     ldexp,
     matmul,
 )
@@ -39,7 +40,6 @@ from tn2circ.engine.kernels.vectors import (
     powers,
     shift_right,
     store,
-    total,
 )
 
 Record = tuple[Array, Array, Array]
@@ -213,10 +213,7 @@ def differentiate_gram(
             matmul(half, at(left[1], left[0][number, 0]), depth, stride, one, scaled, depth, pitch)
             matmul(whole, half, depth, pitch, one, at(right[1], right[0][mirror, 0]), width, pitch)
             if len(slopes):
-                sums = filled(whole, 0)
-                for k in range(0, size, lanes(half)):
-                    sums = sums + load(whole, k) * load(scaled, k)
-                slope = total(sums) * seed[0] * (factor if is_logarithmic else 1)
+                slope = dot(whole, scaled, size) * seed[0] * (factor if is_logarithmic else 1)
                 exponent = norm_exponent if is_logarithmic else -shift
                 slopes[slot + state] = math.ldexp(slope, seed[1] + 2 * exponent)
             if len(gradient) and weight:

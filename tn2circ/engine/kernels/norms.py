@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.kernels import gram, threads
-from tn2circ.engine.kernels.blocks import DEPTH, STATES, TILE, WIDTH, Array
+from tn2circ.engine.kernels.blocks import DEPTH, TILE, WIDTH, Array
 from tn2circ.engine.kernels.packed import PackedChain, reals
 from tn2circ.limits import split_evenly
 from tn2circ.scaled import UnitScaled
@@ -46,7 +46,7 @@ def unweighted_walks(chain: PackedChain) -> list[GramWalker]:
     """Return the walks from the start and from the end that sum over all states. They are kept."""
     if "walks" not in chain.memo:
         walkers = [GramWalker(chain, from_end, keeps_all=True) for from_end in (False, True)]
-        ones = np.ones(chain.sites[:, STATES].sum())
+        ones = np.ones(chain.num_slots)
         threads.run(lambda w: w.walk(ones), walkers, threads.num_workers(2 * chain.gram_work))
         chain.memo["walks"] = walkers
     return chain.memo["walks"]
@@ -100,7 +100,7 @@ def differentiate_masses(
     wants_slopes: bool,
 ) -> Array:
     """Add to `gradient`, which is like the cores; return that of the weights, if it is wanted."""
-    slopes = np.zeros((adjoint.shape[0], chain.sites[:, STATES].sum() * wants_slopes))
+    slopes = np.zeros((adjoint.shape[0], chain.num_slots * wants_slopes))
     _differentiate(chain, weights, adjoint, reals(gradient), slopes, is_logarithmic=False)
     return slopes
 
@@ -150,7 +150,7 @@ def _differentiate(
         chain.mirror  # noqa: B018  # made once, before any thread asks
         over_rows(chain, len(weights), functools.partial(solve_rows, weights))
     elif exponents[0] > -math.inf:
-        ones = np.ones(chain.sites[:, STATES].sum())
+        ones = np.ones(chain.num_slots)
         task = functools.partial(solve, 0, ones, unweighted_walks(chain), own_gradient(0))
         chain.over_sites(task, chain.gram_work)
     for first_row in sorted(own_gradients):  # in a fixed order, so that rounding repeats

@@ -26,6 +26,7 @@ class PackedChain:
         parts: the reals in an entry.
         stride: the longest padded row.
         room: for all matrices of any site, and a tile more.
+        num_slots: the states of all sites together.
         row_work, gram_work: the multiply-adds of walking a vector, and a Gram matrix.
     """
 
@@ -43,6 +44,7 @@ class PackedChain:
         self.sites = np.stack([*table, self.parts * offsets, slots], axis=1)
         self.stride = int(max(pitches.max(), self.pad(depths[0])))
         self.room = int(sizes.max()) + TILE * self.stride
+        self.num_slots = int(states.sum())
         self.row_work = int((depths * pitches).sum())
         self.gram_work = int((sizes * (depths + widths)).sum())
         self.memo: dict[str, Any] = {}

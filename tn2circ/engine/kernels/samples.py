@@ -61,7 +61,7 @@ def draw_after(
     All rows share one Gram walk, and so each costs only a vector's. Returns whether all
     had a positive mass.
     """
-    weights = np.ones(chain.sites[:, STATES].sum())
+    weights = np.ones(chain.num_slots)
     places, grams, scales = record = unweighted_walks(chain)[1].record
     for cut in np.unique(cuts).tolist():
         rows, (gram_at, scales_at) = np.flatnonzero(cuts == cut), places[-1 - cut]

@@ -16,6 +16,7 @@ from tn2circ.graph.expressions import Expression
 from tn2circ.graph.nodes import Add, Density, Einsum, OneHot
 from tn2circ.limits import chunks
 from tn2circ.scaled import lift
+from tn2circ.scaled.per_unit import finite
 
 _SAFE = -700  # the exponential of more than this is a normal double
 
@@ -181,11 +182,9 @@ class Ancestry:
 def _reduce(log_terms: Tensor, log_weights: Tensor, maximises: bool) -> Tensor:
     """Return each unit's sum or maximum over weighted terms, all in logarithms, as (row, unit)."""
     if not maximises and len(log_terms) > 1:
-        tops = [
-            part.amax(1, keepdim=True).nan_to_num(neginf=0.0) for part in (log_terms, log_weights)
-        ]
+        tops = [finite(part.amax(1, keepdim=True)) for part in (log_terms, log_weights)]
         terms, weights = log_terms - tops[0], log_weights - tops[1]
-        if sum(part.nan_to_num(neginf=0.0).min() for part in (terms, weights)) > _SAFE:
+        if sum(finite(part).min() for part in (terms, weights)) > _SAFE:
             return (terms.exp() @ weights.exp().T).log() + tops[0] + tops[1].T
     reduce = torch.amax if maximises else torch.logsumexp
     parts = chunks(len(log_terms), 64 * log_weights.numel())

@@ -79,7 +79,7 @@ def _fill_chain(
             if not kernels().draw_after(cores, known, cuts[rows], numbers[rows], out, seed):
                 return False
     remaining = np.flatnonzero(pending)
-    for part in chunks(len(remaining), 64 * int(chain.shapes[:, 1].sum())):
+    for part in chunks(len(remaining), chain.weights_bytes):
         weights = chain.state_weights(x[torch.from_numpy(remaining[part])], pattern.evidence)
         if not kernels().draw_weighted(packed, weights, numbers[remaining[part]], out, seed):
             return False

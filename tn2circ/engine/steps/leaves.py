@@ -31,7 +31,7 @@ class Load(Step):
 
     def collect(self, run: Run, adjoints: Sequence[tuple[Folds | None, Value]]) -> None:
         """Record the gradients that have arrived for some folds. Small ones go together."""
-        (folds, first) = adjoints[0]
+        folds, first = adjoints[0]
         every = torch.arange(self.num_folds, device=run.snapshot.device)
         if len(adjoints) > 1 and first.shape.numel() >= _SMALL_GRADIENT:
             for adjoint in adjoints:
@@ -129,11 +129,9 @@ class Evaluate(Step):
             run.shares.append((self.variables, shares, [part.flatten(2) for part in moments]))
             return ()
         count = len(self.variables) // self.num_folds
+        numbers = torch.arange(len(self.variables), device=shares.device).view(-1, count)
         for part in chunks(count, 64 * shares.numel()):
-            chosen = torch.arange(len(self.variables), device=shares.device).view(-1, count)[
-                :, part
-            ]
-            self._differentiate(run, inputs, chosen.flatten(), shares)
+            self._differentiate(run, inputs, numbers[:, part].flatten(), shares)
         return ()
 
     def _differentiate(

@@ -126,9 +126,8 @@ class Descent:
                     for t in (summed, tensor.conj())
                 )
                 if self._tree.weights[child] is None and factor.gram is None:
-                    own = (
-                        (a * b).sum(3).abs().sqrt().to(a.dtype)
-                    )  # only an indicator's masses count
+                    # Only an indicator's masses count.
+                    own = (a * b).sum(3).abs().sqrt().to(a.dtype)
                 else:
                     own = product(a, b.mT)
                 values = yield child, own, wants_values or bool(later)
