@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
 from tn2circ.engine.short_chain import ShortChain
 from tn2circ.engine.store import Snapshot
+from tn2circ.engine.switches import may_compile
 from tn2circ.graph.chains import Site, find_chains, merge_hidden, sites_to
 from tn2circ.graph.expressions import Base, Expression
 from tn2circ.graph.nodes import Node, Partial
@@ -30,9 +30,6 @@ MIN_SITES, _MIN_SITES_FOR_GRADIENTS, _MIN_WORK = 65, 12, 2**28
 _MAX_REAL_RANK = 512  # beyond it a matrix leaves the cache, and BLAS is faster
 _MAX_SHORT_CORE = 2**14  # entries; with larger cores the plan's overhead no longer shows
 _MAX_EXPONENT = 2**27  # the kernels' exponents are 32-bit integers
-
-# A caller with only seconds to spend cannot risk the kernels' first compilation.
-may_compile = ContextVar("may_compile", default=True)
 
 
 def kernels() -> ModuleType:
