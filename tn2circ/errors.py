@@ -1,6 +1,8 @@
-"""The library's exceptions."""
+"""The library's exceptions, and the parts of messages that many modules share."""
 
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class IntractableError(ValueError):
@@ -9,6 +11,18 @@ class IntractableError(ValueError):
 
 class TooLargeError(ValueError):
     """A result, or the work of one row, would not fit in the memory limit."""
+
+
+def require(module: str, package: str) -> Any:
+    """Return an optional module, or raise with the command that installs its package."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # it is installed, but broken
+        raise ModuleNotFoundError(
+            f"This needs {package}. Install it with `pip install {package}`.", name=error.name
+        ) from None
 
 
 def format_variables(variables: Iterable[int]) -> str:

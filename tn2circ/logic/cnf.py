@@ -14,7 +14,7 @@ import numpy as np
 
 from tn2circ.arrays import as_count, is_sequence
 from tn2circ.circuit import Circuit
-from tn2circ.errors import TooLargeError
+from tn2circ.errors import TooLargeError, require
 from tn2circ.layers import Layer
 from tn2circ.leaves import Indicator
 from tn2circ.limits import check_size
@@ -100,11 +100,7 @@ class _Vtree:
                 firsts[left], firsts[right] = firsts[number], self.positions[number] + 1
 
     def manager(self) -> Any:
-        try:
-            from pysdd.sdd import SddManager, Vtree
-        except ImportError as error:
-            raise ImportError("A CNF needs PySDD. Install it with `pip install pysdd`.") from error
-        at = self.positions
+        sdd, at = require("pysdd.sdd", "pysdd"), self.positions
         lines = [
             f"L {at[k]} {node + 1}"
             if isinstance(node, int)
@@ -114,7 +110,7 @@ class _Vtree:
         with tempfile.TemporaryDirectory() as folder:  # PySDD takes other trees only as files
             path = Path(folder, "tree.vtree")
             path.write_text("\n".join([f"vtree {len(lines)}", *lines, ""]), "ascii")
-            return SddManager.from_vtree(Vtree.from_file(os.fsencode(path)))
+            return sdd.SddManager.from_vtree(sdd.Vtree.from_file(os.fsencode(path)))
 
 
 def _worker(stack_bytes: int) -> ThreadPoolExecutor:
