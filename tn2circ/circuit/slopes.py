@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from tn2circ.engine.simplify import narrow
 from tn2circ.graph.expressions import Expression
+from tn2circ.graph.narrowing import narrow
 from tn2circ.graph.nodes import (
     Add,
     Einsum,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tn2circ.graph.narrowing import narrow
 from tn2circ.graph.nodes import (
     Add,
     Density,
@@ -18,14 +19,12 @@ from tn2circ.graph.nodes import (
     Weight,
     append,
     einsum_node,
-    group,
-    long_labels,
     operands_of,
     prune,
+    rewrite,
 )
 from tn2circ.scaled import Labels
 
-_MAX_ALIKE = 4  # a wider elementwise product becomes a tree, whose levels are folded
 _MIN_STATES_TO_PICK = 16  # below this, a product with the one-hot vector beats a copy per row
 
 
@@ -94,21 +93,6 @@ def reads_rows(node: Node) -> bool:
 
 def is_effect(node: Node) -> bool:
     return isinstance(node.op, Effect)
-
-
-def narrow(operands: list[Operand], sizes: Labels, add: Callable[[Node], int]) -> list[Operand]:
-    """Return operands of which few have the same labels, after `add`ing products of the others."""
-    if len(operands) <= _MAX_ALIKE:
-        return operands
-    alike: dict[Labels, list[Operand]] = {}
-    for operand in operands:
-        labels = long_labels(operand.labels, sizes)
-        alike.setdefault(labels, []).append(operand._replace(labels=labels))
-    for labels, own in alike.items():
-        while len(own) > _MAX_ALIKE:
-            parts = [own[k : k + _MAX_ALIKE] for k in range(0, len(own), _MAX_ALIKE)]
-            own[:] = [Operand(add(group(p, sizes)[0]), labels) if p[1:] else p[0] for p in parts]
-    return [operand for own in alike.values() for operand in own]
 
 
 def simplify(graph: Graph, keeps_indicators: bool, varies: Callable[[Node], bool]) -> list[Node]:
@@ -205,24 +189,21 @@ def simplify(graph: Graph, keeps_indicators: bool, varies: Callable[[Node], bool
             operands = [*operands, Operand(add(Node(Ones(1))), ())]
         return add(einsum_node(operands, output, sizes))
 
-    numbers: list[int] = []
-    has_densities = any(isinstance(node.op, Density) for node in graph)
-    for op, inputs, index in graph:
-        node = Node(op, tuple([numbers[k] for k in inputs]), index)
-        if isinstance(op, Add) and any([has_rows[k] for k in node.inputs]):
+    def replace(_: int, node: Node) -> int:
+        if isinstance(op := node.op, Add) and any([has_rows[k] for k in node.inputs]):
             terms = [k if has_rows[k] else spread(k, op.num_units) for k in node.inputs]
             node = Node(op, tuple(terms))
         if not isinstance(op, Einsum):
-            numbers.append(add(node))
-            continue
+            return add(node)
         operands = join(operands_of(node)) if has_densities else operands_of(node)
         operands = narrow(operands, op.sizes, add)
         if (choice := choose(operands, op.output, op.sizes)) is not None:
-            numbers.append(choice)
-            continue
+            return choice
         operands = drop_ones(gather(operands, op.output, op.sizes), op.output)
-        numbers.append(contract(operands, op.output, op.sizes))
-    root = numbers[-1]
+        return contract(operands, op.output, op.sizes)
+
+    has_densities = any(isinstance(node.op, Density) for node in graph)
+    root = rewrite(graph, nodes, replace)
     if isinstance(nodes[root].op, Weight):  # a plan's output must be a step of its own
         operands = [Operand(root, (0,)), Operand(add(Node(Ones(1))), ())]
         root = contract(operands, (0,), (nodes[root].op.num_units,))

@@ -1,4 +1,4 @@
-"""A node spelled out unit by unit: a list of product terms, and a dense weight on them."""
+"""Parts of a graph as numbers: the values of constants, and nodes spelled out unit by unit."""
 
 import functools
 import math
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine import passes
+from tn2circ.engine.evaluate import evaluate
 from tn2circ.engine.plan import Plan
-from tn2circ.engine.store import Snapshot
+from tn2circ.engine.store import Snapshot, Storage
+from tn2circ.graph.expressions import Expression
 from tn2circ.graph.nodes import (
     Einsum,
     Elementwise,
@@ -24,7 +26,7 @@ from tn2circ.graph.nodes import (
 )
 from tn2circ.graph.scopes import Scopes
 from tn2circ.limits import check_size
-from tn2circ.scaled import Labels, Numbers, einsum, lift
+from tn2circ.scaled import Labels, Numbers, UnitScaled, einsum, lift
 
 Constants = Callable[[int], Numbers]  # the value of a node that has no variables
 
@@ -61,6 +63,20 @@ class Terms(NamedTuple):
             place = math.prod(self.sizes[k] for k in self.labels[self.labels.index(label) + 1 :])
             units = units * self.sizes[label] + terms // place % self.sizes[label]
         return units
+
+
+def contract(
+    expression: Expression, storage: Storage, usual_exponent: float | None = None
+) -> UnitScaled:
+    """Return the differentiable outputs of an expression without variables, less `log_scale`.
+
+    A zero gets the `usual_exponent`, if there is one, so that its gradient has a known scale.
+    """
+    no_variables = storage.stores[0].weights.new_empty(1, 0, dtype=torch.float64)
+    values = evaluate([expression], storage, no_variables, usual_exponent or 0.0)[0][0]
+    if usual_exponent is None:
+        return values
+    return UnitScaled(values.mantissa, values.exponent.nan_to_num(neginf=usual_exponent))
 
 
 def constants(graph: Graph, snapshot: Snapshot) -> Constants:

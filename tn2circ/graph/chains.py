@@ -12,6 +12,7 @@ from tn2circ.graph.nodes import (
     append,
     operands_of,
     prune,
+    rewrite,
 )
 
 _MAX_INFLATION = 8  # of the parameters, when tables are multiplied into cores
@@ -65,23 +66,23 @@ def merge_hidden(graph: Graph) -> tuple[Graph, dict[int, int]]:
 
     A variable's states become the pairs of a state and a hidden one. Other hidden legs remain.
     """
-    nodes, sizes, numbers = list[Node](), dict[int, int](), list[int]()
-    for node in graph:
-        op, inputs = node.op, tuple([numbers[k] for k in node.inputs])
-        if isinstance(op, Einsum) and len(inputs) > 2:
-            (own, leg, _), (state, hidden, axes) = (nodes[k] for k in inputs[-3:]), op.inputs[-3:]
-            is_pair = type(own.op) is type(leg.op) is OneHot and own.index >= 0 > leg.index
-            is_inner = all(
-                sum(k in place for place in (*op.inputs, op.output)) == 2 for k in axes[:-1]
-            )
-            if is_pair and is_inner and axes[-3:-1] == state + hidden and len(state) == 1:
-                count, sizes[own.index] = own.op.num_units * leg.op.num_units, leg.op.num_units
-                merged = [{state: count, hidden: 1}.get((k,), n) for k, n in enumerate(op.sizes)]
-                labels = (*op.inputs[:-2], axes[:-2] + axes[-1:])
-                op = Einsum(labels, op.output, tuple(merged), op.conjugated[1:])
-                inputs = (*inputs[:-3], append(nodes, own._replace(op=OneHot(count))), inputs[-1])
-        numbers.append(append(nodes, Node(op, inputs, node.index)))
-    return prune(nodes, len(nodes) - 1), sizes
+    nodes, sizes = list[Node](), dict[int, int]()
+
+    def replace(number: int, node: Node) -> Node:
+        if not isinstance(op := node.op, Einsum) or len(inputs := node.inputs) < 3:
+            return node
+        (own, leg, _), (state, hidden, axes) = (nodes[k] for k in inputs[-3:]), op.inputs[-3:]
+        is_pair = type(own.op) is type(leg.op) is OneHot and own.index >= 0 > leg.index
+        is_inner = all(sum(k in place for place in (*op.inputs, op.output)) == 2 for k in axes[:-1])
+        if not (is_pair and is_inner and axes[-3:-1] == state + hidden and len(state) == 1):
+            return node
+        count, sizes[own.index] = own.op.num_units * leg.op.num_units, leg.op.num_units
+        merged = [{state: count, hidden: 1}.get((k,), n) for k, n in enumerate(op.sizes)]
+        labels = (*op.inputs[:-2], axes[:-2] + axes[-1:])
+        op = Einsum(labels, op.output, tuple(merged), op.conjugated[1:])
+        return Node(op, (*inputs[:-3], append(nodes, own._replace(op=OneHot(count))), inputs[-1]))
+
+    return prune(nodes, rewrite(graph, nodes, replace)), sizes
 
 
 def _site(graph: Graph, node: Node) -> Site | None:

@@ -249,6 +249,19 @@ def extend(nodes: list[Node], graph: Graph) -> None:
     nodes += [Node(op, tuple([k + first for k in inputs]), index) for op, inputs, index in graph]
 
 
+def rewrite(graph: Graph, nodes: list[Node], replace: Callable[[int, Node], Node | int]) -> int:
+    """Add a graph's nodes to `nodes` as `replace` gives them, and return the output's number.
+
+    `replace` gets a node's number in the graph, and the node with its inputs' new numbers. It may
+    append other nodes, and returns the node to append, or the number of one that stands for it.
+    """
+    numbers: list[int] = []
+    for number, (op, inputs, index) in enumerate(graph):
+        new = replace(number, Node(op, tuple([numbers[k] for k in inputs]), index))
+        numbers.append(append(nodes, new) if isinstance(new, Node) else new)
+    return numbers[-1]
+
+
 def prune(nodes: Graph, root: int, priority: Callable[[int], int] | None = None) -> list[Node]:
     """Return the graph of `root` alone, depth first, with inputs in order or by `priority`."""
     kept: list[Node] = []

@@ -12,6 +12,7 @@ from tn2circ.graph.nodes import (
     einsum_node,
     group,
     operands_of,
+    rewrite,
 )
 from tn2circ.graph.scopes import Scope, Structure, size
 
@@ -25,15 +26,16 @@ def refine(graph: Graph) -> Graph:
         return graph
     if (parents := _parents(structure)) is None:
         return graph
-    nodes, numbers, scopes = list[Node](), list[int](), structure.scopes
-    for node, scope in zip(graph, scopes, strict=True):
-        moved = node._replace(inputs=tuple([numbers[k] for k in node.inputs]))
-        if isinstance(node.op, Einsum):
-            targets = [
-                parents.get(scopes[k], scope) if scopes[k] != scope else scope for k in node.inputs
-            ]
-            moved = _regroup(nodes, moved, scope, targets, parents)
-        numbers.append(append(nodes, moved))
+    nodes, scopes = list[Node](), structure.scopes
+
+    def replace(number: int, node: Node) -> Node:
+        if not isinstance(node.op, Einsum):
+            return node
+        scope, parts = scopes[number], [scopes[k] for k in graph[number].inputs]
+        targets = [scope if part == scope else parents.get(part, scope) for part in parts]
+        return _regroup(nodes, node, scope, targets, parents)
+
+    rewrite(graph, nodes, replace)
     return nodes
 
 

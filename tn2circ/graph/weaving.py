@@ -5,19 +5,19 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tn2circ.graph.expressions import Base, Expression, Integral, Square
+from tn2circ.graph.narrowing import narrowed
 from tn2circ.graph.nodes import (
     Add,
     Density,
     Einsum,
     Graph,
     Node,
-    Ones,
     Operand,
     append,
     einsum_node,
-    long_labels,
     operands_of,
     prune,
+    rewrite,
 )
 from tn2circ.graph.rerooting import reroot
 from tn2circ.leaves.base import Family, Integrand
@@ -81,43 +81,6 @@ def centred(graph: Graph) -> Graph:
     return reroot(graph, set(variables[: len(variables) // 2]), ())
 
 
-def narrowed(graph: Graph) -> Graph:
-    """Return an equal graph whose elementwise products join two runs of variables at a time."""
-    nodes: list[Node] = []
-    firsts: list[float] = []  # the lowest variable under each node
-
-    def add(node: Node) -> int:
-        own = node.index if node.variable is not None else math.inf
-        firsts.append(min([own, *(firsts[k] for k in node.inputs)]))
-        return append(nodes, node)
-
-    def narrow(operands: list[Operand], sizes: Labels) -> list[Operand]:
-        alike: dict[Labels, list[Operand]] = {}
-        for operand in sorted(operands, key=lambda operand: firsts[operand.node]):
-            if firsts[operand.node] < math.inf:
-                labels = long_labels(operand.labels, sizes)
-                alike.setdefault(labels, []).append(operand)
-        for labels, group in alike.items():
-            axes, shape = tuple(range(len(labels))), [sizes[k] for k in labels]
-            while len(group) > 2:
-                local = [operand._replace(labels=axes) for operand in group]
-                pairs = zip(local[::2], local[1::2], strict=False)
-                joined = [Operand(add(einsum_node(pair, axes, shape)), labels) for pair in pairs]
-                group[: 2 * len(joined)] = joined
-        constants = [operand for operand in operands if firsts[operand.node] == math.inf]
-        return [*(operand for group in alike.values() for operand in group), *constants]
-
-    numbers: list[int] = []
-    for op, inputs, index in graph:
-        node = Node(op, tuple([numbers[k] for k in inputs]), index)
-        if isinstance(op, Einsum) and sum([firsts[k] < math.inf for k in node.inputs]) > 2:
-            node = einsum_node(narrow(operands_of(node), op.sizes), op.output, op.sizes)
-        numbers.append(add(node))
-    if not nodes[-1].inputs:  # a leaf needs a consumer, in which to be replaced
-        add(einsum_node([Operand(len(nodes) - 1, ()), Operand(add(Node(Ones(1))), ())], (), ()))
-    return nodes
-
-
 def weave(
     graph: Graph,
     leaves: Mapping[int, Sequence[Factor]],
@@ -130,10 +93,9 @@ def weave(
     only one leaf run on to the output, whose units are then (*those bonds in order, unit).
     """
     nodes: list[Node] = []
-    numbers: list[int] = []
     bonds: list[list[int]] = []  # those that leave each node
 
-    def einsum(node: Node) -> tuple[Node, list[int]]:
+    def einsum(node: Node, inputs: tuple[int, ...]) -> tuple[Node, list[int]]:
         op, operands, crossing = node.op, [], list[int]()
         sizes, labels = list(op.sizes), dict[int, int]()
         for bond in [bond for k in node.inputs for bond in bonds[k]]:
@@ -143,10 +105,10 @@ def weave(
                 crossing.append(bond)
             else:
                 crossing.remove(bond)
-        for operand in operands_of(node):
+        for operand, moved in zip(operands_of(node), inputs, strict=True):
             if (leaf := graph[operand.node]).variable not in leaves:
                 axes = (*map(labels.__getitem__, bonds[operand.node]), *operand.labels)
-                operands.append(operand._replace(node=numbers[operand.node], labels=axes))
+                operands.append(operand._replace(node=moved, labels=axes))
                 continue
             legs: dict[int, Labels] = {bond: (label,) for bond, label in labels.items()}
             legs[KET], legs[BRA] = _split(leaf, operand.labels, op.sizes)
@@ -159,21 +121,20 @@ def weave(
             check_size(what, [sizes[k] for k in output], 8, remedy)
         return einsum_node(operands, output, sizes), crossing
 
-    for node in graph:
+    def replace(number: int, node: Node) -> Node:
         own: list[int] = []
         if node.variable in leaves:
             own = [leg for factor in leaves[node.index] for leg in factor.legs]
             own = [leg for leg in own if leg >= 0 and ranks[leg] > 1]
         elif isinstance(node.op, Einsum):
-            node, own = einsum(node)
-        else:
-            inputs, op = tuple([numbers[k] for k in node.inputs]), node.op
-            if isinstance(op, Add):
-                op, own = Add(nodes[inputs[0]].op.num_units), bonds[node.inputs[0]]
-            node = Node(op, inputs, node.index)
-        numbers.append(append(nodes, node))
+            node, own = einsum(graph[number], node.inputs)
+        elif isinstance(node.op, Add):
+            own = bonds[graph[number].inputs[0]]
+            node = node._replace(op=Add(nodes[node.inputs[0]].op.num_units))
         bonds.append(own)
-    return prune(nodes, numbers[-1])
+        return node
+
+    return prune(nodes, rewrite(graph, nodes, replace))
 
 
 def chain_leaves(cores: Mapping[int, Node], legs: Labels) -> dict[int, list[Factor]]:

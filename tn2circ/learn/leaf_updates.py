@@ -23,6 +23,7 @@ from tn2circ.graph.nodes import (
     append,
     einsum_node,
     prune,
+    rewrite,
 )
 from tn2circ.leaves.binomial import Binomials
 from tn2circ.leaves.gaussian import Normals
@@ -63,19 +64,19 @@ class Leaves:
         self._store = Store(groups, 0.0)
         self.tensors = list(self._store.flats)
 
-        nodes, numbers = list[Node](), list[int]()
-        for k, node in enumerate(graph):
+        nodes: list[Node] = []
+
+        def untie(k: int, node: Node) -> Node:
             if k not in families:
-                inputs = tuple([numbers[j] for j in node.inputs])
-                numbers.append(append(nodes, node._replace(inputs=inputs)))
-                continue
+                return node
             factor, *own = (append(nodes, stored[k, role]) for role in range(-1, len(node.inputs)))
             leaf, units = append(nodes, node._replace(inputs=tuple(own))), families[k].num_units
             labels = (0,) if isinstance(node.op, Density) else (1, 0)
             sizes = (units, node.op.num_units // units)[: len(labels)]
             operands = [Operand(leaf, labels), Operand(factor, (0,))]
-            numbers.append(append(nodes, einsum_node(operands, labels, sizes)))
-        expression = Base(prune(nodes, len(nodes) - 1), circuit.expression.num_states)
+            return einsum_node(operands, labels, sizes)
+
+        expression = Base(prune(nodes, rewrite(graph, nodes, untie)), circuit.expression.num_states)
         expression.powers = (1, 1)
         self.twin = Circuit.derive(expression, [circuit])
         self.twin.storage = Storage([circuit.store, self._store])

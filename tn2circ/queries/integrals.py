@@ -13,7 +13,7 @@ from tn2circ.circuit import Circuit
 from tn2circ.circuit.calculus import derive, deterministic, find_deterministic, power
 from tn2circ.circuit.residues import reduced, residues
 from tn2circ.circuit.slopes import Slope, Varied
-from tn2circ.engine.evaluate import evaluate
+from tn2circ.engine.terms import contract
 from tn2circ.errors import IntractableError, TooLargeError, format_variables
 from tn2circ.graph.expressions import Integral, Mass, Product
 from tn2circ.graph.powers import Raised
@@ -21,7 +21,6 @@ from tn2circ.models.evidence import read_evidence
 from tn2circ.models.masses import checked_total
 from tn2circ.models.model import Model
 from tn2circ.models.probabilities import log_table
-from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import LN2
 
 T = TypeVar("T")
@@ -54,7 +53,8 @@ class Integrals:
         """Return the log of the sum of the product of these powers."""
 
         def by_circuits() -> Tensor:
-            return _value(self._integral(exponents)).log_abs() - self._log_scale(exponents)
+            c = self._integral(exponents)
+            return contract(c.expression, c.storage).log_abs()[0] - self._log_scale(exponents)
 
         def by_table() -> Tensor:
             terms = self._log_terms(exponents)
@@ -69,8 +69,8 @@ class Integrals:
             slope = derive(Slope, [self._integral(exponents, varied=which)])
             log_total = self._log_scale(exponents) + log_sum
             usual = float(round(log_total.item() / LN2))
-            value = _value(slope, usual)
-            factor = (value.exponent.nan_to_num(neginf=usual) * LN2 - log_total).exp()
+            value = contract(slope.expression, slope.storage, usual)[0]
+            factor = (value.exponent * LN2 - log_total).exp()
             return value.mantissa.real * factor - self._log_total(which)
 
         def by_table() -> Tensor:
@@ -156,7 +156,8 @@ class Integrals:
     def _log_total(self, which: int) -> Tensor:
         # The model's own Z may be in single precision, whose error long sums would amplify.
         if which not in self._log_totals:
-            self._log_totals[which] = checked_total(_value(self._integral({which: 1})).log_abs())
+            c = self._integral({which: 1})
+            self._log_totals[which] = checked_total(contract(c.expression, c.storage).log_abs()[0])
         return self._log_totals[which]
 
     def _log_scale(self, exponents: Exponents) -> Tensor:
@@ -176,9 +177,3 @@ def check_models(*models: Model) -> None:
             f"p and q differ in the variables {format_variables(differing)}. Give both the same "
             "variables, with the same numbers of states."
         )
-
-
-def _value(c: Circuit, usual_exponent: float = 0.0) -> UnitScaled:
-    """Return a circuit without variables, less its `log_scale`, which cancels in every query."""
-    no_variables = torch.empty(1, 0, device=c.device)
-    return evaluate([c.expression], c.storage, no_variables, usual_exponent)[0][0, 0]

@@ -19,20 +19,19 @@ from tn2circ.engine.sampling.continuous import draw_sums, integrand_of, open_uni
 from tn2circ.engine.sampling.draws import quantile
 from tn2circ.engine.sampling.observations import Observations
 from tn2circ.engine.schedule import nominal_rows
-from tn2circ.engine.simplify import EachRow, Effect, narrow
+from tn2circ.engine.simplify import EachRow, Effect
 from tn2circ.engine.steps import Run, Value
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.expressions import Marginal
+from tn2circ.graph.narrowing import MAX_ALIKE, narrowed
 from tn2circ.graph.nodes import (
     Density,
-    Einsum,
     Graph,
     Node,
     OneHot,
     Operand,
     append,
     einsum_node,
-    operands_of,
 )
 from tn2circ.graph.sweep import Pieces, Sweep, in_sweep_order
 from tn2circ.leaves.base import Family
@@ -102,7 +101,8 @@ def _draw(
 
 def _sweep(pattern: Marginal, forgets: bool) -> Graph:
     variables = pattern.integrated | pattern.mixed
-    graph = in_sweep_order(_narrowed(pattern.mass_graph()), variables)
+    # In a wide product, each input's adjoint would read all the others.
+    graph = in_sweep_order(narrowed(pattern.mass_graph(), MAX_ALIKE), variables)
     sweep, width = (
         Sweep(graph, pattern.apply_evidence(graph), variables, forgets),
         pattern.evidence.first,
@@ -137,18 +137,6 @@ def _sweep(pattern: Marginal, forgets: bool) -> Graph:
 
     sweep.run(draw)
     return [*sweep.nodes, Node(_Collect(width), (draws[-1],))]
-
-
-def _narrowed(graph: Graph) -> Graph:
-    """Return the graph with wide products as trees, or each input's adjoint would read them all."""
-    nodes, numbers = list[Node](), list[int]()
-    for node in graph:
-        node = node._replace(inputs=tuple([numbers[k] for k in node.inputs]))
-        if isinstance(op := node.op, Einsum):
-            operands = narrow(operands_of(node), op.sizes, functools.partial(append, nodes))
-            node = einsum_node(operands, op.output, op.sizes)
-        numbers.append(append(nodes, node))
-    return nodes
 
 
 def _members(families: tuple[Family, ...], parameters: tuple[Node, ...]) -> list[Leaf]:
