@@ -1,6 +1,6 @@
 """Tensor networks to tensorized circuits and back, with exact and fast squared evaluation."""
 
-from tn2circ import interop, layers, leaves, logic, physics, queries, trees
+from tn2circ import interop, layers, leaves, logic, physics, plot, queries, trees
 from tn2circ.circuit import (
     Circuit,
     add,
@@ -25,6 +25,7 @@ from tn2circ.convert import (
     to_tensor_train,
     to_tucker,
 )
+from tn2circ.engine.switches import gpu_kernels
 from tn2circ.errors import IntractableError, TooLargeError
 from tn2circ.learn import History, fit, fit_density
 from tn2circ.limits import memory_budget, memory_limit
@@ -77,6 +78,7 @@ __all__ = [
     "fit",
     "fit_density",
     "gaussian_mixture",
+    "gpu_kernels",
     "hmm",
     "integrate",
     "interop",
@@ -89,6 +91,7 @@ __all__ = [
     "memory_limit",
     "multiply",
     "physics",
+    "plot",
     "power",
     "queries",
     "quotient",
