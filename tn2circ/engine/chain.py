@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
+from tn2circ.engine.gpu import PaddedChain
 from tn2circ.engine.short_chain import ShortChain
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.switches import may_compile
@@ -27,6 +28,7 @@ States = Literal["each", "sum", "each and sum"]
 # Smaller jobs would not repay compiling. Only the job decides, so results never depend on
 # what ran before. A gradient is part of a training loop, which repays it sooner.
 MIN_SITES, _MIN_SITES_FOR_GRADIENTS, _MIN_WORK = 65, 12, 2**28
+_HOST = "cpu"  # any other device is an accelerator
 _MAX_REAL_RANK = 512  # beyond it a matrix leaves the cache, and BLAS is faster
 _MAX_SHORT_CORE = 2**14  # entries; with larger cores the plan's overhead no longer shows
 _MAX_EXPONENT = 2**27  # the kernels' exponents are 32-bit integers
@@ -44,12 +46,13 @@ def suits_kernels(shapes: np.ndarray, like: Any, work: float, is_gradient: bool 
     `like` has the cores' device and dtype.
     """
     min_sites = _MIN_SITES_FOR_GRADIENTS if is_gradient else MIN_SITES
-    return (
-        like.device.type == "cpu"
-        and may_compile.get()
-        and (len(shapes) >= min_sites or work >= _MIN_WORK)
-        and shapes[:, 2].max() * (1 + like.dtype.is_complex) <= _MAX_REAL_RANK
-    )
+    is_allowed = like.device.type == _HOST and may_compile.get()
+    return is_allowed and _is_bound_by_calls(shapes, like.dtype, work, min_sites)
+
+
+def _is_bound_by_calls(shapes: np.ndarray, dtype: torch.dtype, work: float, min_sites: int) -> bool:
+    is_large = len(shapes) >= min_sites or work >= _MIN_WORK
+    return is_large and shapes[:, 2].max() * (1 + dtype.is_complex) <= _MAX_REAL_RANK
 
 
 def chain_sites(expression: Expression) -> list[Site] | None:
@@ -97,6 +100,7 @@ class Chain:
     Attributes:
         shapes: (site, 3), each core's left rank, states and right rank.
         variables: of each site, or -1.
+        repeats: of each site, how many of its states belong to each of its variable's.
         weights_bytes: the working memory of one row of `state_weights`.
     """
 
@@ -113,7 +117,7 @@ class Chain:
         self._flat = snapshot.block(sites[0].weight.op).flat
         self.shapes = np.array([s.shape[::-1] if is_reversed else s.shape for s in sites])
         self.variables = np.array([site.variable for site in sites])
-        self._repeats = np.array([(hidden or {}).get(site.variable, 1) for site in sites])
+        self.repeats = np.array([(hidden or {}).get(site.variable, 1) for site in sites])
         if states == "sum":
             self.shapes[:, 1], self.variables[:] = 1, -1
         self.shapes[:, 1] += states == "each and sum"
@@ -153,6 +157,17 @@ class Chain:
         packed = self.packed(snapshot, work, is_gradient)
         return packed and kernels().precise_enough(packed)
 
+    def suits_padding(self, snapshot: Snapshot) -> bool:
+        return (
+            snapshot.device.type != _HOST
+            and _is_bound_by_calls(self.shapes, snapshot.dtype, 0, _MIN_SITES_FOR_GRADIENTS)
+            and PaddedChain.fits(self.shapes, snapshot.dtype)
+        )
+
+    def padded(self, snapshot: Snapshot) -> PaddedChain | None:
+        """Return the cores as an accelerator's walks take them, if those suit the chain."""
+        return self.prepared(PaddedChain, snapshot) if self.suits_padding(snapshot) else None
+
     def cores(self, snapshot: Snapshot) -> list[Tensor]:
         """Return each site's core, (left, state, right), which is not to be written to."""
         flat = self._cores(snapshot, snapshot.flats[self._flat])
@@ -160,13 +175,13 @@ class Chain:
         return [flat[k : k + a * b * c].view(a, b, c) for k, a, b, c in places]
 
     def is_short(self, snapshot: Snapshot) -> bool:
-        return snapshot.device.type == "cpu" and self._largest_core <= _MAX_SHORT_CORE
+        return snapshot.device.type == _HOST and self._largest_core <= _MAX_SHORT_CORE
 
     def short(self, snapshot: Snapshot) -> ShortChain | None:
         return self.prepared(ShortChain, snapshot) if self.is_short(snapshot) else None
 
     def pull_back(
-        self, snapshot: Snapshot, gradients: Sequence[Tensor], add: Callable[[Tensor], None]
+        self, snapshot: Snapshot, gradients: Sequence[Tensor], add: Callable[[Tensor], object]
     ) -> bool:
         """Add to `gradients` of the flats what `add` adds to a gradient of the cores.
 
@@ -186,6 +201,12 @@ class Chain:
         gradient += of_weights
         return True
 
+    def add_gradient(
+        self, snapshot: Snapshot, gradients: Sequence[Tensor], found: Tensor | None
+    ) -> bool:
+        """Pull back a gradient of the cores, if one was found."""
+        return found is not None and self.pull_back(snapshot, gradients, lambda to: to.add_(found))
+
     def with_missing_states(self, x: Tensor) -> Tensor:
         """Return rows in which NaN has become the state that stands for the sum."""
         has_variable, last = self.variables >= 0, np.zeros(x.shape[1])
@@ -196,7 +217,7 @@ class Chain:
         """Return the variable and the state of every matrix, site by site."""
         counts = self.shapes[:, 1]
         states = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-        return self.variables.repeat(counts), states // self._repeats.repeat(counts)
+        return self.variables.repeat(counts), states // self.repeats.repeat(counts)
 
     def state_weights(self, x: Tensor, evidence: Partial, is_soft: bool = True) -> np.ndarray:
         """Return the weight that each row's evidence gives each matrix, as (row, slot)."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tn2circ.engine import gpu
 from tn2circ.engine.chain import Chain, chain_of, kernels, purified_chain_of
 from tn2circ.engine.sandwiches import Operators
 from tn2circ.engine.store import Snapshot
@@ -24,12 +25,17 @@ class Vectors:
         self.work = chain.row_work * len(x)
 
     def forward(self) -> UnitScaled | None:
+        if padded := self.chain.padded(self._snapshot):
+            return gpu.values(padded, self._x)
         if packed := self.chain.packed(self._snapshot, self.work):
             return kernels().values(packed, self._x)
         short = self.chain.short(self._snapshot)
         return short.values(self._x) if short else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
+        if padded := self.chain.padded(self._snapshot):
+            found = gpu.value_gradient(padded, self._x, adjoint)
+            return self.chain.add_gradient(self._snapshot, gradients, found)
         packed = self.chain.packed(self._snapshot, self.work, is_gradient=True)
 
         def add(gradient: Tensor) -> None:
@@ -48,6 +54,8 @@ class Grams:
         self.work = chain.gram_work * len(x)
 
     def forward(self) -> UnitScaled | None:
+        if not self._evidence and (padded := self.chain.padded(self._snapshot)):
+            return gpu.squared_norm(padded)
         if packed := self.chain.packed_for_grams(self._snapshot, self.work):
             parts = [kernels().masses(packed, self._weights(rows)) for rows in self._chunks()]
             return UnitScaled.cat(parts)
@@ -55,6 +63,9 @@ class Grams:
         return short.squared_norm() if short else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
+        if not self._evidence and (padded := self.chain.padded(self._snapshot)):
+            found = gpu.norm_gradient(padded, adjoint)
+            return self.chain.add_gradient(self._snapshot, gradients, found)
         packed = self.chain.packed_for_grams(self._snapshot, self.work, is_gradient=True)
         evidence, slopes = self._evidence or Partial(0), list[np.ndarray]()
         wants_slopes = evidence.width > 0 and len(gradients) > len(self._snapshot.flats)
@@ -115,7 +126,7 @@ def chain_route(expression: Expression, snapshot: Snapshot, x: Tensor) -> Route 
         if chain is None:
             return None
         return Grams(chain, snapshot, x, evidence) if is_squared else Vectors(chain, snapshot, x)
-    if (evidence and evidence.width) or snapshot.device.type != "cpu":
+    if evidence and evidence.width:
         return None
     chain = chain_of(base, snapshot, "each and sum" if evidence else "sum")
     if chain is None:

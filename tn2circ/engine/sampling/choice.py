@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tn2circ.engine.chain import chain_of, kernels
+from tn2circ.engine import gpu
+from tn2circ.engine.chain import chain_of, kernels, purified_chain_of
 from tn2circ.engine.sampling import sequential
 from tn2circ.engine.sampling.ancestral import Ancestry
 from tn2circ.engine.sampling.draws import seed_from
@@ -44,7 +45,7 @@ def fill(
         ancestry(given, snapshot).fill(samples, given, generator)
     elif not pattern.is_squared or pattern.num_states or not _suits_qr(expression, snapshot):
         sequential.fill(samples, given, snapshot, generator)
-    else:
+    elif not _fill_on_accelerator(samples.flatten(0, 1), expression, snapshot, generator):
         sampler = snapshot.memo(
             CanonicalSampler, lambda: CanonicalSampler(expression, snapshot), expression
         )
@@ -66,6 +67,17 @@ def _suits_qr(expression: Expression, snapshot: Snapshot) -> bool:
         spelled_size, lambda: spelled_size(expression.graph, expression.structure.scopes)
     )
     return size <= _MAX_SPELLED + 16 * sum(map(len, snapshot.weights))
+
+
+def _fill_on_accelerator(
+    samples: Tensor, expression: Expression, snapshot: Snapshot, generator: torch.Generator | None
+) -> bool:
+    """Fill rows without evidence and return True, if this is a chain whose walks can."""
+    chain = (purified_chain_of if expression.hidden else chain_of)(expression, snapshot)
+    if not (chain and (padded := chain.padded(snapshot))):
+        return False
+    repeats = torch.from_numpy(chain.repeats[chain.variables >= 0]) if expression.hidden else None
+    return gpu.draw(padded, samples, repeats, generator)
 
 
 def _fill_chain(
