@@ -87,7 +87,7 @@ import sys, torch, tn2circ as t2c
 state = torch.get_rng_state(), torch.get_num_threads(), torch.get_default_dtype()
 model = t2c.Squared(t2c.TensorTrain.random([2] * 32, 32, generator=torch.Generator()))
 model.log_prob(model.sample(1000, generator=torch.Generator()))
-assert not {"numba", "tensornetwork", "triton"} & set(sys.modules)
+assert not {"h5py", "matplotlib", "numba", "scipy", "tensornetwork", "triton"} & set(sys.modules)
 assert torch.equal(state[0], torch.get_rng_state())
 assert state[1:] == (torch.get_num_threads(), torch.get_default_dtype())
 """
