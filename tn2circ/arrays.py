@@ -82,6 +82,11 @@ def resolve_dtype(dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
+def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a few of the host's numbers on a device, without waiting for its queue to empty."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
 def check_finite(tensor: Tensor, name: str) -> None:
     """Raise `ValueError`, naming the entry, if `tensor` holds a NaN or an infinity."""
     # A finite sum settles it in one pass; an infinite one may only have overflowed.

@@ -1,15 +1,19 @@
-"""The memory limit, and the splitting of batches that keeps work inside it."""
+"""The memory limit, the splitting of batches that keeps work inside it, and the device's part."""
 
 import gc
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+
+import torch
 
 from tn2circ.errors import TooLargeError
 
 _limit: ContextVar[float] = ContextVar("memory_limit", default=4 * 2**30)
-_budget: ContextVar[float] = ContextVar("memory_budget", default=128 * 2**20)
+_budget: ContextVar[float] = ContextVar("memory_budget")
+_CPU_BUDGET = 128 * 2**20
+_GPU_SHARE = 1 / 16  # of all its memory: what is free changes, and results should not follow it
 
 
 def memory_limit(num_bytes: float) -> AbstractContextManager[None]:
@@ -23,9 +27,22 @@ def memory_limit(num_bytes: float) -> AbstractContextManager[None]:
 def memory_budget(num_bytes: float) -> AbstractContextManager[None]:
     """Within this block, split batches so that their working memory stays near `num_bytes`.
 
-    The default is 128 MiB. The setting belongs to the current thread or task.
+    The default is 128 MiB on the CPU, and a sixteenth of a GPU's memory. The setting belongs
+    to the current thread or task.
     """
     return _setting(_budget, num_bytes)
+
+
+def computing_on(device: torch.device) -> AbstractContextManager:
+    """Within this block, work has the device's default budget, and autocast is off."""
+    stack = ExitStack()
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+    if device.type == "cuda":
+        stack.enter_context(torch.cuda.device(device))  # kernels start on the current one
+        default = _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+        stack.enter_context(memory_budget(_budget.get(default)))
+    return stack
 
 
 @contextmanager
@@ -64,7 +81,7 @@ def check_size(what: str, shape: Iterable[int], itemsize: int, remedy: str = "")
 
 def budget() -> int:
     """Return the bytes of working memory to stay near."""
-    return int(min(_limit.get(), _budget.get()))
+    return int(min(_limit.get(), _budget.get(_CPU_BUDGET)))
 
 
 def chunks(num_rows: int, bytes_per_row: int, max_rows: int = 2**16) -> list[slice]:

@@ -111,6 +111,10 @@ class StandIn(TorchDispatchMode):
             return func(*args, **kwargs)
         if _check(func, args, kwargs, tensors, target):
             self._wait(func)
+        if self.recording is not None and not all(
+            isinstance(t, DeviceTensor) or not t.ndim for t in tensors
+        ):
+            raise RuntimeError(f"{func} reads the host's memory, which a capture does not allow.")
         self.launches += not func.is_view and "empty" not in func.__name__
         if "device" in kwargs:
             kwargs["device"] = CPU
@@ -152,7 +156,7 @@ def _check(func, args, kwargs, tensors, target):
     if any(t.is_meta for t in hosts):
         raise RuntimeError(f"{func} got a tensor without values.")
     if op is aten._to_copy:
-        return bool(hosts) or target.type == "cpu"
+        return target.type == "cpu" or (bool(hosts) and not kwargs.get("non_blocking"))
     if op is aten.copy_:
         return bool(hosts)
     if op in _INDEXING:

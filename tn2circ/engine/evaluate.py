@@ -14,6 +14,7 @@ from torch import Tensor
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression, Square
+from tn2circ.limits import computing_on
 from tn2circ.scaled import UnitScaled
 
 _FEW_OUTPUTS = 16
@@ -72,9 +73,11 @@ class _Evaluate(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, x: Tensor, *flats: Tensor) -> tuple[Tensor, ...]:
         call.snapshot = call.storage.snapshot(flats)
-        call.jobs = [Job(e, call.snapshot, x.detach(), call.frozen) for e in call.expressions]
-        with torch.autocast(x.device.type, enabled=False):
-            values = [job.forward(call.expects_backward) for job in call.jobs]
+        jobs = [Job(e, call.snapshot, x.detach(), call.frozen) for e in call.expressions]
+        with computing_on(call.snapshot.device):
+            values = [job.forward(call.expects_backward) for job in jobs]
+        # Only autograd keeps the rows, and it may move them off the device.
+        call.jobs = [job.at(x.new_empty(0, 0)) for job in jobs]
         call.exponents = [value.exponent.nan_to_num(neginf=call.usual_exponent) for value in values]
         return tuple(tensor for value in values for tensor in (value.mantissa, value.exponent))
 
@@ -84,9 +87,7 @@ class _Evaluate(torch.autograd.Function):
         if x.is_inference():  # it cannot be saved, and need not be: it cannot change either
             ctx.flats.append(x)
         else:
-            ctx.save_for_backward(
-                x
-            )  # torch then raises if the rows change before the backward pass
+            ctx.save_for_backward(x)  # torch raises if they change before the backward pass
         ctx.mark_non_differentiable(*output[1::2])
         ctx.set_materialize_grads(False)
 
@@ -107,11 +108,15 @@ class _Gradient(torch.autograd.Function):
         snapshot, x = call.snapshot, tensors[-1]
         assert x is not None
         gradients = [*snapshot.zero_gradients(), *([torch.zeros_like(x)] if wants_x else [])]
-        with torch.autocast(x.device.type, enabled=False):
+
+        def add_gradients() -> None:
             for job, exponent, adjoint in zip(call.jobs, call.exponents, tensors, strict=False):
                 if adjoint is not None:
                     seed = UnitScaled.of(adjoint.detach(), -exponent)
-                    call.context.copy().run(job.backward, seed, gradients)
+                    with computing_on(snapshot.device):
+                        job.at(x.detach()).backward(seed, gradients)
+
+        call.context.copy().run(add_gradients)
         count = len(snapshot.flats)
         return (*snapshot.stored_gradients(gradients[:count]), *gradients[count:])
 

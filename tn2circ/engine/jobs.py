@@ -40,6 +40,12 @@ class Job:
         self._total: UnitScaled | None = None  # the outputs, if there are no variables
         self._traces: list[passes.Trace] | None = None
 
+    def at(self, x: Tensor) -> "Job":
+        """Return this job, with all that it has found, reading its rows from `x`."""
+        job = Job.__new__(Job)
+        vars(job).update(vars(self), _x=x if self._expression.num_states else self._x)
+        return job
+
     def forward(self, expects_backward: bool = False) -> UnitScaled:
         self._traces = [] if expects_backward else None
         if self._expression.num_states:

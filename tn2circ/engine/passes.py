@@ -4,13 +4,16 @@ Rows start in the fastest arithmetic. Those that it cannot vouch for are redone
 in double precision, and then with an exponent per unit.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tn2circ.engine.plan import Plan
+from tn2circ.engine.replay import replayed
+from tn2circ.engine.schedule import scale_of
 from tn2circ.engine.steps import Folds, Load, Run, Tier, Value, take
 from tn2circ.engine.store import Snapshot
 from tn2circ.limits import budget, check_size, chunks
@@ -68,8 +71,16 @@ def backward(
         return
     is_double = request.is_double or (request.exact is not None and _is_small(plan, snapshot))
     tiers = choose_tiers(plan, snapshot, len(x), is_double)
+    rows = torch.arange(len(x), device=x.device)
+    if plan.commits_once and trace is None and _fits(plan, tiers[0], len(x)):
+        name = tiers[0], request.wants_x, request.exact is None
+        seeds = [t for v in (request.adjoint, request.exact) if v for t in (v.mantissa, v.exponent)]
+        both_passes = functools.partial(_both_passes, plan, tiers[0], request.wants_x)
+        if (run := replayed(plan, name, both_passes, snapshot, x, *seeds)) and not run.doubts[0]:
+            request.commit(run, rows)
+            return
     # Each task has some rows, and the blocks whose findings for them are not yet committed.
-    tasks = [(torch.arange(len(x), device=x.device), set(range(len(plan.blocks))))]
+    tasks = [(rows, set(range(len(plan.blocks))))]
     for tier in tiers:
         pending = [
             (rows[part], blocks)
@@ -81,13 +92,10 @@ def backward(
             rows, blocks = pending.pop()
             run = Run(snapshot, tier, x[rows], request.wants_x)
             values, trace = trace or _trace(plan, run), None
-            outputs, doubt = values[-1].to_units()
-            if request.exact is not None and tier.dtype != double(tier.dtype):
-                doubt |= _differ(outputs[0], request.exact)
-            if doubt.any():
+            if (doubt := _doubtful_rows(values[-1], tier, request.exact)).any():
                 tasks.append((rows[doubt], blocks))
                 pending += [] if doubt.all() else [(rows[~doubt], blocks)]
-            elif blocks := _descend(plan, run, values, request, rows, blocks):
+            elif blocks := _commit_blocks(plan, run, values, request, rows, blocks):
                 tasks.append((rows, blocks))
         # Rows that owe the same blocks go on together.
         merged: dict[frozenset[int], list[Tensor]] = {}
@@ -112,7 +120,9 @@ def choose_tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool)
         return tiers
     pairs = zip(plan.num_operations, plan.num_numbers, strict=True)
     shared, per_row = (operations + _WRITE_WORK * numbers for operations, numbers in pairs)
-    is_small = shared + num_rows * per_row < _SMALL_STEP * len(plan.steps)
+    is_small = shared + num_rows * per_row < _SMALL_STEP * scale_of(snapshot.device) * len(
+        plan.steps
+    )
     return tiers if is_small else [Tier(RowScaled, snapshot.dtype), *tiers]
 
 
@@ -134,9 +144,26 @@ def split_rows(
 def _forward(
     plan: Plan, snapshot: Snapshot, x: Tensor, tiers: list[Tier], traces: list[Trace] | None = None
 ) -> UnitScaled:
-    results, doubts, tier = [], [], tiers[0]
+    upward = functools.partial(_upward, plan, tiers[0])
+    if found := replayed(plan, tiers[0], upward, snapshot, x):
+        result, doubt, trace = found[0].move(torch.clone), *found[1:]
+    else:
+        result, doubt, trace = upward(snapshot, x, is_traced=traces is not None)
+    if doubt.any():
+        redone = _forward(plan, snapshot, x[doubt := doubt.nonzero()[:, 0]], tiers[1:])
+        result.mantissa[doubt], result.exponent[doubt] = redone.mantissa, redone.exponent
+    elif trace and traces is not None:
+        traces.append(trace)
+    return result
+
+
+def _upward(
+    plan: Plan, tier: Tier, snapshot: Snapshot, x: Tensor, is_traced: bool = False
+) -> tuple[UnitScaled, Tensor, Trace | None]:
+    """Return the outputs, which rows are doubtful, and perhaps a trace. It waits for no device."""
+    results, doubts = [], []
     parts = split_rows(plan, tier, len(x), x.device, for_gradients=False)
-    is_traced = traces is not None and len(parts) == 1 and _fits(plan, tier, len(x))
+    is_traced = is_traced and len(parts) == 1 and _fits(plan, tier, len(x))
     is_traced &= bool(plan.row_steps) or _is_small(plan, snapshot)
     kept = plan.kept(len(x), _room(snapshot, tier)) if is_traced else set()
     shared, is_new = _shared(plan, Run(snapshot, tier, x[:1]), kept)
@@ -146,13 +173,20 @@ def _forward(
         result, doubt = values[-1].to_units()
         results.append(result[0])
         doubts.append(doubt)
-    result, doubt = UnitScaled.cat(results), torch.cat(doubts)
-    if doubt.any():
-        redone = _forward(plan, snapshot, x[doubt], tiers[1:])
-        result.mantissa[doubt], result.exponent[doubt] = redone.mantissa, redone.exponent
-    elif kept and traces is not None:
-        traces.append(values)
-    return result
+    return UnitScaled.cat(results), torch.cat(doubts), values if kept else None
+
+
+def _both_passes(
+    plan: Plan, tier: Tier, wants_x: bool, snapshot: Snapshot, x: Tensor, *seeds: Tensor
+) -> Run:
+    """Return a run with all its findings, and one doubt for them all. It waits for no device."""
+    run, exact = Run(snapshot, tier, x, wants_x), UnitScaled(*seeds[2:]) if seeds[2:] else None
+    values = _trace(plan, run)
+    run.doubts.append(_doubtful_rows(values[-1], tier, exact).any())
+    for _ in _descend(plan, run, values, UnitScaled(*seeds[:2]), 0):
+        pass
+    run.doubts = [torch.stack(run.doubts).any()]
+    return run
 
 
 def _room(snapshot: Snapshot, tier: Tier) -> int:
@@ -171,9 +205,12 @@ def _is_small(plan: Plan, snapshot: Snapshot) -> bool:
     return wide == snapshot.dtype or plan.num_numbers[0] * wide.itemsize <= budget() // 2
 
 
-def _differ(a: UnitScaled, b: UnitScaled) -> Tensor:
-    top = finite(a.exponent.maximum(b.exponent).amax(1, keepdim=True))
-    return (a.relative_to(top) - b.relative_to(top)).abs().amax(1) > _AGREEMENT
+def _doubtful_rows(outputs: Value, tier: Tier, exact: UnitScaled | None) -> Tensor:
+    found, doubt = outputs.to_units()
+    if exact is None or tier.dtype == double(tier.dtype):
+        return doubt
+    top = finite(found[0].exponent.maximum(exact.exponent).amax(1, keepdim=True))
+    return doubt | ((found[0].relative_to(top) - exact.relative_to(top)).abs().amax(1) > _AGREEMENT)
 
 
 def _shared(plan: Plan, run: Run, kept: Collection[int]) -> tuple[list[Value], bool]:
@@ -205,16 +242,31 @@ def _run(
     return values
 
 
-def _descend(
+def _commit_blocks(
     plan: Plan, run: Run, values: Trace, request: Request, rows: Tensor, blocks: set[int]
 ) -> set[int]:
     """Commit what these blocks find, and return those whose findings were doubtful."""
+    uncommitted, failed, first = set(), set(), min(blocks)
+    for number in _descend(plan, run, values, request.adjoint[rows], first):
+        uncommitted.add(number)
+        if plan.commits_once and number > first:
+            continue
+        if run.doubts and torch.stack(run.doubts).any():
+            failed |= uncommitted & blocks
+        elif uncommitted <= blocks:
+            request.commit(run, rows)
+        uncommitted.clear()
+        run.forget()
+    return failed
+
+
+def _descend(plan: Plan, run: Run, values: Trace, adjoint: UnitScaled, first: int) -> Iterator[int]:
+    """Add each block's findings to the run and yield its number, from the last to `first`."""
     # Adjoints are scaled numbers too. As plain floats, that of a unit which happens to be
     # zero can overflow, and would turn its neighbours' gradients into NaN.
-    seed = run.tier.numbers.of_units(request.adjoint[rows][None], run.tier.dtype)
+    seed = run.tier.numbers.of_units(adjoint[None], run.tier.dtype)
     arriving: dict[int, list[tuple[Folds | None, Value]]] = {len(values) - 1: [(None, seed)]}
-    uncommitted, failed = set(), set()
-    for number in reversed(range(min(blocks), len(plan.blocks))):
+    for number in reversed(range(first, len(plan.blocks))):
         block = plan.blocks[number]
         _run(plan, run, values, [k for k in block if values[k] is None], range(len(values)))
         for k in reversed(block):
@@ -224,16 +276,7 @@ def _descend(
         for k in plan.loads:
             if k in arriving:
                 plan.steps[k].collect(run, arriving.pop(k))
-        uncommitted.add(number)
-        if plan.commits_once and number > min(blocks):
-            continue
-        if run.doubts and torch.stack(run.doubts).any():
-            failed |= uncommitted & blocks
-        elif uncommitted <= blocks:
-            request.commit(run, rows)
-        uncommitted.clear()
-        run.forget()
-    return failed
+        yield number
 
 
 def _send_adjoints(

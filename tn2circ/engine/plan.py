@@ -2,11 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import upload
 from tn2circ.engine import steps
 from tn2circ.engine.schedule import schedule, standardise
 from tn2circ.engine.simplify import (
@@ -50,6 +52,7 @@ class Plan:
     Attributes:
         blocks: runs of steps, which the downward pass can compute again one at a time.
         lasting: the shared steps that rows or later blocks read.
+        recordings: of its passes on a GPU.
         commits_once: whether the downward pass hands over all its findings together.
     """
 
@@ -64,14 +67,16 @@ class Plan:
     ) -> None:
         self.steps: list[Step] = []
         self.blocks: list[range] = []
-        self.num_rows = num_rows
+        self.num_rows, self.recordings = num_rows, dict[Hashable, Any]()
         self.shares_x, varies = shares_x, is_effect if shares_x else reads_rows
-        self._nodes, blocks = schedule(simplify(graph, for_posteriors, varies), varies, num_rows)
+        graph = simplify(graph, for_posteriors, varies)
+        self._nodes, blocks = schedule(graph, varies, num_rows, snapshot.device)
         self._snapshot, self._device = snapshot, snapshot.device
         self._for_posteriors, self._frozen = for_posteriors, frozen
         self.commits_once = for_posteriors or self._device.type != "cpu"
         self._places: dict[int, Place] = {}
         self._loads: dict[Weight, int] = {}
+        self._indices: dict[int, list[int]] = {}  # the host's copy of each tensor of folds, by id
         self._adjoint_orders: dict[int, tuple[bool, Tensor | None]] = {}
         for block in blocks:
             start = len(self.steps)
@@ -86,6 +91,7 @@ class Plan:
         self.releases: list[list[int]] = [[] for _ in self.steps]
         for step, last_use in last_uses.items():
             self.releases[last_use].append(step)
+        self.kinds = set(map(type, self.steps))
         self.shared_steps = [k for k, step in enumerate(self.steps) if not step.has_rows]
         self.row_steps = [k for k, step in enumerate(self.steps) if step.has_rows]
         self._crossing = {
@@ -181,12 +187,15 @@ class Plan:
         Either each fold is there once, (True, the order or None), or they add up, (False, index).
         """
         if step not in self._adjoint_orders:
-            every = torch.arange(self.steps[step].num_folds, device=self._device)
-            index = torch.cat([steps.take(every, part) for part in folds])
-            if torch.equal(index.sort().values, every):
-                order = (True, None if torch.equal(index, every) else index.argsort())
+            every = list(range(self.steps[step].num_folds))
+            parts = [
+                self._indices[id(part)] if isinstance(part, Tensor) else steps.take(every, part)
+                for part in folds
+            ]
+            if sorted(index := list(itertools.chain(*parts))) == every:
+                order = (True, None if index == every else self._tensor(index).argsort())
             else:
-                order = (False, index)
+                order = (False, self._tensor(index))
             self._adjoint_orders[step] = order
         return self._adjoint_orders[step]
 
@@ -245,7 +254,7 @@ class Plan:
             op,
             self._tensor([node.index for node in nodes]).flatten(),
             self._parameters(nodes, count),
-            torch.tensor(constants, dtype=torch.float64, device=self._device)[:, None],
+            upload(constants, self._device, torch.float64)[:, None],
             self._for_posteriors,
         )
         return self._add(step)
@@ -338,11 +347,12 @@ class Plan:
         """Return the cheapest index that takes these folds: a slice makes no copy."""
         stride = folds[1] - folds[0] if len(folds) > 1 else 1
         if stride <= 0 or any(b - a != stride for a, b in itertools.pairwise(folds)):
-            return self._tensor(folds)
+            self._indices[id(index := self._tensor(folds))] = folds
+            return index
         return None if len(folds) == total else slice(folds[0], folds[-1] + 1, stride)
 
     def _tensor(self, numbers: list[int]) -> Tensor:
-        return torch.tensor(numbers, device=self._device)
+        return upload(numbers, self._device)
 
 
 def _is_gram(op: Einsum) -> bool:

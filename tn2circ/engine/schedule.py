@@ -7,18 +7,21 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+import torch
+
 from tn2circ.graph.nodes import Density, Graph, Node, Weight, prune
 
 # Leaves are folded across this many levels: enough to hide their overhead on a chain,
 # and few enough that they do not all wait in memory.
 _LEAF_WINDOW = 32
 _BLOCK_SIZE = 2**22  # numbers
+_GPU_SCALE = 16
 
 Block = list[list[int]]  # groups of nodes that are computed together, inputs first
 
 
 def schedule(
-    graph: Graph, varies: Callable[[Node], bool], num_rows: int
+    graph: Graph, varies: Callable[[Node], bool], num_rows: int, device: torch.device
 ) -> tuple[Graph, list[Block]]:
     """Return the graph renumbered, and its blocks in order, for batches of about `num_rows`."""
     heights: list[int] = []
@@ -29,7 +32,13 @@ def schedule(
     has_rows: list[bool] = []
     for node in nodes:
         has_rows.append(varies(node) or any([has_rows[k] for k in node.inputs]))
-    return nodes, _fold(nodes, has_rows, _cut(nodes, has_rows, num_rows))
+    blocks = _cut(nodes, has_rows, num_rows, _BLOCK_SIZE * scale_of(device))
+    return nodes, _fold(nodes, has_rows, blocks)
+
+
+def scale_of(device: torch.device) -> int:
+    """Return how much larger than on the CPU a piece of work must be to outweigh its calls."""
+    return 1 if device.type == "cpu" else _GPU_SCALE
 
 
 def nominal_rows(num_rows: int) -> int:
@@ -43,7 +52,7 @@ def standardise(op: Density) -> tuple[Density, tuple[float, ...]]:
     return replace(op, families=families), constants
 
 
-def _cut(nodes: Graph, has_rows: list[bool], num_rows: int) -> list[int]:
+def _cut(nodes: Graph, has_rows: list[bool], num_rows: int, block_size: int) -> list[int]:
     """Return each node's block. Blocks are runs of nodes, cut where few values cross."""
     sizes, last_uses = [], list(range(len(nodes)))
     for number, (op, inputs, _) in enumerate(nodes):
@@ -61,9 +70,9 @@ def _cut(nodes: Graph, has_rows: list[bool], num_rows: int) -> list[int]:
     crossing, totals = list(itertools.accumulate(changes)), [0, *itertools.accumulate(sizes)]
 
     blocks: list[int] = []
-    while totals[-1] - totals[start := len(blocks)] > 1.5 * _BLOCK_SIZE:
-        first = bisect.bisect(totals, totals[start] + _BLOCK_SIZE / 2) - 1
-        last = min(bisect.bisect(totals, totals[start] + _BLOCK_SIZE * 1.25), len(nodes)) - 1
+    while totals[-1] - totals[start := len(blocks)] > 1.5 * block_size:
+        first = bisect.bisect(totals, totals[start] + block_size / 2) - 1
+        last = min(bisect.bisect(totals, totals[start] + block_size * 1.25), len(nodes)) - 1
         end = min(
             range(last, first - 1, -1), key=lambda k: crossing[k] + isinstance(nodes[k].op, Weight)
         )

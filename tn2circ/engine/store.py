@@ -1,5 +1,6 @@
 """Where a circuit's numbers live, and the frozen copies that computations read."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -57,9 +58,9 @@ class Store(nn.Module):
         for group, block in zip(groups, blocks, strict=True):
             stack = _stack(flats[block.flat], block)
             torch.stack([matrix.to(stack) for matrix in group.matrices], out=stack)
-            if not stack.sum().isfinite():
-                for array in group.arrays:
-                    check_finite(array.values, array.name)
+        if not (flats[0].sum() + flats[1].sum()).isfinite():
+            for array in (array for group in groups for array in group.arrays):
+                check_finite(array.values, array.name)
         self.weights = nn.Parameter(flats[0])
         self.leaf_parameters = nn.Parameter(flats[1]) if lengths[1] else None
 
@@ -90,12 +91,18 @@ class Snapshot:
         self._copies = [pool.empty_like(flat.detach()).copy_(flat.detach()) for flat in flats]
         self.dtype = common_dtype(flat.dtype for flat in flats)
         self.device = flats[0].device
+        if len(devices := {str(flat.device) for flat in flats}) > 1:
+            raise ValueError(
+                f"The parts of this circuit are on {' and '.join(sorted(devices))}. "
+                "Move it to one device with `.to(device)`, which moves its operands too."
+            )
         if self.dtype not in DTYPES:
             raise TypeError(f"The circuit is in {self.dtype}. Use `.float()` or `.double()`.")
         self.flats = list(self._copies)
         for k, flat in enumerate(self._copies):
             store, is_leaves = divmod(k, FLATS_PER_STORE)
-            check_finite(flat, f"The circuit's `{'leaf_parameters' if is_leaves else 'weights'}`")
+            if len(flat):
+                check_finite(flat, f"The circuit's `{('weights', 'leaf_parameters')[is_leaves]}`")
             if is_leaves:
                 self.flats[k] = flat.real  # `.to(torch.complex128)` makes every parameter complex
             elif self._reads_abs[store]:
@@ -107,6 +114,13 @@ class Snapshot:
     def weights(self) -> list[Tensor]:
         """The flat weights of each store, as they are read."""
         return self.flats[::FLATS_PER_STORE]
+
+    def with_flats(self, flats: Sequence[Tensor]) -> "Snapshot":
+        """Return a snapshot of this layout that reads other values, and has computed nothing."""
+        twin = copy.copy(self)
+        twin.flats, twin._copies = list(flats), []
+        twin._memo, twin._owned = {}, weakref.WeakKeyDictionary()
+        return twin
 
     def is_current(self, stores: Sequence[Store], flats: Sequence[Tensor]) -> bool:
         same_reading = self._reads_abs == [store.reads_abs for store in stores]
@@ -141,10 +155,10 @@ class Snapshot:
     def stored_gradients(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """Turn gradients of the values as they are read into those of the values as stored."""
         return [
-            (gradient * copy.sgn()).masked_fill_(copy == 0, 0)  # where it may be infinite
+            (gradient * own.sgn()).masked_fill_(own == 0, 0)  # where it may be infinite
             if k % FLATS_PER_STORE == 0 and self._reads_abs[k // FLATS_PER_STORE]
-            else gradient.to(copy.dtype)
-            for k, (gradient, copy) in enumerate(zip(gradients, self._copies, strict=True))
+            else gradient.to(own.dtype)
+            for k, (gradient, own) in enumerate(zip(gradients, self._copies, strict=True))
         ]
 
 
@@ -185,12 +199,12 @@ def _stack(flat: Tensor, block: Block) -> Tensor:
     return flat[block.offset : block.offset + count * rows * columns].view(block.shape)
 
 
-def _same_bits(copy: Tensor, flat: Tensor) -> bool:
-    if (copy.dtype, copy.device, copy.shape) != (flat.dtype, flat.device, flat.shape):
+def _same_bits(own: Tensor, flat: Tensor) -> bool:
+    if (own.dtype, own.device, own.shape) != (flat.dtype, flat.device, flat.shape):
         return False
-    if not len(copy):
+    if not len(own):
         return True
-    a, b = copy.view(torch.int32), flat.detach().resolve_conj().contiguous().view(torch.int32)
+    a, b = own.view(torch.int32), flat.detach().resolve_conj().contiguous().view(torch.int32)
     if not a.is_cpu:
         return torch.equal(a, b)
     # numpy is faster here, and wakes no torch threads to spin beside the kernels.

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tn2circ.arrays import as_count
-from tn2circ.circuit.rows import name_row
+from tn2circ.circuit.batches import name_row
 from tn2circ.engine.sampling import choice
 from tn2circ.engine.sampling.observations import Observations
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, computing_on
 from tn2circ.models.evidence import Evidence
 from tn2circ.models.masses import Masses
 from tn2circ.models.search import best_completions
@@ -19,7 +19,7 @@ def sample(
 ) -> Tensor:
     """Return `count` draws for each row, as (draw, row, variable)."""
     samples = masses.blank(evidence).repeat(count, 1, 1)
-    with torch.autocast(masses.circuit.device.type, enabled=False):
+    with computing_on(masses.circuit.device):
         masses.fill(samples, evidence, generator)
     return samples
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_tensor
 from tn2circ.circuit import Circuit
+from tn2circ.circuit.batches import broadcast, name_row
 from tn2circ.graph.nodes import Partial
 
 
@@ -91,16 +92,6 @@ def read_mask(mask: ArrayLike, name: str, x: Tensor) -> Tensor:
     return mask
 
 
-def broadcast(name: str, shape: tuple[int, ...], other: tuple[int, ...]) -> torch.Size:
-    padded = [(1,) * (len(b) - len(a)) + tuple(a) for a, b in ((shape, other), (other, shape))]
-    if any(a != b and 1 not in (a, b) for a, b in zip(*padded, strict=True)):
-        raise ValueError(
-            f"{name} has shape {tuple(shape)}, which does not broadcast against {tuple(other)}. "
-            "Put any batch axes first, and the variables after them."
-        )
-    return torch.Size(b if a == 1 else a for a, b in zip(*padded, strict=True))
-
-
 def _read_weights(circuit: Circuit, weights: ArrayLike) -> Tensor:
     weights = as_tensor(weights, "weights").to(circuit.device)
     counts = circuit.columns.states(circuit.device)
@@ -114,8 +105,10 @@ def _read_weights(circuit: Circuit, weights: ArrayLike) -> Tensor:
         weights = weights.to(circuit.dtype.to_real())
     is_state = torch.arange(expected[1], device=counts.device) < counts[:, None]
     weights = weights.where(is_state, 1)  # padding may hold anything
-    for *row, variable, state in (~((weights >= 0) & (weights < math.inf))).nonzero()[:1].tolist():
-        value, where = weights[(*row, variable, state)].item(), f" in row {tuple(row)}" * bool(row)
+    rows = weights.reshape(-1, *expected)
+    for row, variable, state in (~((rows >= 0) & (rows < math.inf))).nonzero()[:1].tolist():
+        value = rows[row, variable, state].item()
+        where = f" in {name_row(row, weights.shape[:-2])}" if weights.ndim > 2 else ""
         raise ValueError(
             f"`weights` holds {value} for state {state} of variable {variable}{where}. "
             "Weights are finite and not negative: for logits, pass their softmax."

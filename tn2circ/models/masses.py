@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tn2circ.circuit import Circuit
+from tn2circ.circuit.batches import name_row
 from tn2circ.circuit.operators import multiply
-from tn2circ.circuit.rows import name_row
 from tn2circ.engine.chain import chain_sites, suits_kernels
 from tn2circ.engine.evaluate import evaluate
 from tn2circ.engine.jobs import Job
@@ -86,14 +86,12 @@ class Masses:
             (num_missing == len(self.circuit.scope)) & ~is_complete & (not evidence.layout.width)
         )
         result = evidence.x.new_zeros(len(evidence.x), dtype=torch.float64)
-        for chosen, solve in [
-            (is_complete, self._log_complete_masses),
-            (is_empty, lambda part: self.log_total().expand(len(part.x))),
-            (~(is_complete | is_empty), self._log_partial_masses),
-        ]:
-            if chosen.all() and len(chosen):
+        kinds = torch.stack([is_complete, is_empty, ~(is_complete | is_empty)])
+        solvers = [self._log_complete_masses, self._log_empty_masses, self._log_partial_masses]
+        for chosen, count, solve in zip(kinds, kinds.sum(1).tolist(), solvers, strict=True):
+            if count and count == len(chosen):
                 return solve(evidence)
-            if chosen.any():
+            if count:
                 result = result.masked_scatter(chosen, solve(evidence.select(chosen)))
         return result
 
@@ -175,6 +173,9 @@ class Masses:
         states = values.detach().where(is_discrete, 0).long()
         weights = evidence.extras.gather(2, states[..., None])[..., 0].where(is_discrete, 1)
         return log_masses + UnitScaled.of(weights).log_abs().sum(1)
+
+    def _log_empty_masses(self, evidence: Evidence) -> Tensor:
+        return self.log_total().expand(len(evidence.x))
 
     def _log_partial_masses(self, evidence: Evidence) -> Tensor:
         return self._evaluate(self.cheapest(evidence, len(evidence.x)), evidence.x).log_abs()[:, 0]

@@ -1,7 +1,7 @@
 """The queries that every model answers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from tn2circ.arrays import ArrayLike, as_count, as_tensor, is_sequence
 from tn2circ.circuit import Circuit
+from tn2circ.circuit.batches import in_parts
 from tn2circ.circuit.operators import check_variables
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.report import Report, describe
 from tn2circ.graph.expressions import Conjugate, Integral, Product, Total
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, computing_on
 from tn2circ.models import completions, probabilities
 from tn2circ.models.evidence import Evidence, read_evidence
 from tn2circ.models.masses import Masses, checked_total
@@ -89,13 +90,11 @@ class Model(nn.Module):
         `weights`. It is differentiable. A row of probability 0 gives -inf, and a gradient of 0.
         """
         x = self.circuit.columns.shaped(x)
-        is_plain = observed is None and given is None and weights is None
-        if is_plain and not (x.is_floating_point() and x.sum().isnan()):
-            rows, batch = self.circuit.check_rows(x)
-            log_masses, log_total = self.masses.log_complete(rows)
-            return self._real((log_masses - checked_total(log_total)).reshape(batch))
-        log_probs, batch = probabilities.log_conditional(self.masses, x, observed, given, weights)
-        return self._real(log_probs.reshape(batch))
+        is_plain = observed is given is weights is None and not x.is_floating_point()
+        if is_plain and x.device == self.circuit.device:  # nothing is copied, however many rows
+            return self._log_prob(x, None, None, None)[0]
+        arrays = [(x, 1), *_optional(observed=observed, given=given, weights=weights)]
+        return in_parts(self._log_prob, self.circuit.device, arrays)[0]
 
     def log_evidence(
         self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
@@ -104,9 +103,11 @@ class Model(nn.Module):
 
         It is differentiable by the weights and the parameters, and -inf for impossible evidence.
         """
-        evidence, masses = self._read(x, observed, weights), self.masses
-        log_total = checked_total(masses.log_total())
-        return self._real((masses.log_masses(evidence) - log_total).reshape(evidence.batch))
+
+        def query(evidence: Evidence) -> list[Tensor]:
+            return [self.masses.log_masses(evidence) - checked_total(self.masses.log_total())]
+
+        return self._answer(query, x, observed, weights)[0]
 
     def log_box_prob(
         self,
@@ -121,10 +122,17 @@ class Model(nn.Module):
 
         The bounds are (*batch, variable), and may be infinite. It is differentiable.
         """
-        bounds = probabilities.read_box(self.circuit, low, high)
-        evidence = read_evidence(self.circuit, x, observed, weights, bounds.shape[:-2])
-        log_probs = probabilities.log_box(self.masses, evidence, bounds)
-        return self._real(log_probs.reshape(evidence.batch))
+
+        def query(low: Tensor, high: Tensor, *known: Any) -> tuple[Tensor]:
+            x, observed, weights = known
+            bounds = probabilities.read_box(self.circuit, low, high)
+            evidence = read_evidence(self.circuit, x, observed, weights, bounds.shape[:-2])
+            log_probs = probabilities.log_box(self.masses, evidence, bounds)
+            return (self._real(log_probs.reshape(evidence.batch)),)
+
+        ends = [(as_tensor(low, "low"), 1), (as_tensor(high, "high"), 1)]
+        known = _optional(x=x, observed=observed, weights=weights)
+        return in_parts(query, self.circuit.device, [*ends, *known], self._table_size)[0]
 
     def marginal(
         self,
@@ -139,8 +147,12 @@ class Model(nn.Module):
         It is conditional on any evidence, and differentiable. Each entry costs one row.
         """
         chosen = check_variables(self.circuit, variables)
-        evidence = self._read(x, observed, weights)
-        return self._real(probabilities.table(self.masses, evidence, chosen))
+        size = math.prod([self.circuit.expression.num_states[variable] for variable in chosen])
+
+        def query(evidence: Evidence) -> list[Tensor]:
+            return [probabilities.table(self.masses, evidence, chosen)]
+
+        return self._answer(query, x, observed, weights, size)[0]
 
     @torch.no_grad()
     def marginals(
@@ -151,9 +163,11 @@ class Model(nn.Module):
         It is padded with zeros, one-hot where observed, and zero for any other variable.
         One upward and one downward pass give it, without gradients.
         """
-        evidence = self._read(x, observed, weights)
-        tables = probabilities.posteriors(self.masses, evidence).probabilities
-        return self._real(tables.reshape(*evidence.batch, *tables.shape[1:]))
+
+        def query(evidence: Evidence) -> list[Tensor]:
+            return [probabilities.posteriors(self.masses, evidence).probabilities]
+
+        return self._answer(query, x, observed, weights, self._table_size)[0]
 
     @torch.no_grad()
     def moments(
@@ -163,10 +177,13 @@ class Model(nn.Module):
 
         They come from the same two passes as `marginals`.
         """
-        evidence = self._read(x, observed, weights)
-        result = probabilities.posteriors(self.masses, evidence)
-        shape = (*evidence.batch, evidence.layout.first)
-        return self._real(result.means.reshape(shape)), self._real(result.variances.reshape(shape))
+
+        def query(evidence: Evidence) -> list[Tensor]:
+            result = probabilities.posteriors(self.masses, evidence)
+            return [result.means, result.variances]
+
+        means, variances = self._answer(query, x, observed, weights, self._table_size)
+        return means, variances
 
     def sample(
         self,
@@ -251,13 +268,57 @@ class Model(nn.Module):
         elif expression.hidden:
             expression = self.masses.mass
         snapshot = circuit.snapshot()
-        return describe(Job(expression, snapshot, evidence.x[:1]), snapshot, batch_size)
+        with computing_on(circuit.device):
+            return describe(Job(expression, snapshot, evidence.x[:1]), snapshot, batch_size)
+
+    @property
+    def _table_size(self) -> int:
+        """The entries of a row's (variable, max states)."""
+        return self.circuit.columns.count * max([1, *self.circuit.expression.num_states.values()])
+
+    def _log_prob(
+        self, x: Tensor, observed: Tensor | None, given: Tensor | None, weights: Tensor | None
+    ) -> tuple[Tensor]:
+        if observed is given is weights is None and not (x.is_floating_point() and x.sum().isnan()):
+            rows, batch = self.circuit.check_rows(x)
+            log_masses, log_total = self.masses.log_complete(rows)
+            log_probs = log_masses - checked_total(log_total)
+        else:
+            arguments = self.masses, x, observed, given, weights
+            log_probs, batch = probabilities.log_conditional(*arguments)
+        return (self._real(log_probs.reshape(batch)),)
+
+    def _answer(
+        self,
+        query: Callable[[Evidence], list[Tensor]],
+        x: ArrayLike,
+        observed: ArrayLike,
+        weights: ArrayLike,
+        result_size: int = 1,
+    ) -> tuple[Tensor, ...]:
+        """Return a query's results for each row of evidence, in the caller's batch shape."""
+
+        def answer(*known: Tensor | None) -> tuple[Tensor, ...]:
+            results = query(evidence := self._read(*known))
+            return tuple([self._real(t.reshape((*evidence.batch, *t.shape[1:]))) for t in results])
+
+        x = None if x is None else self.circuit.columns.shaped(x)
+        known = _optional(x=x, observed=observed, weights=weights)
+        return in_parts(answer, self.circuit.device, known, result_size)
 
     def _read(self, x: ArrayLike, observed: ArrayLike, weights: ArrayLike) -> Evidence:
         return read_evidence(self.circuit, x, observed, weights)
 
     def _real(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.circuit.dtype.to_real())
+
+
+def _optional(**arrays: ArrayLike) -> list[tuple[Tensor | None, int]]:
+    """Return evidence as `in_parts` takes it."""
+    return [
+        (None if array is None else as_tensor(array, name), 1 + (name == "weights"))
+        for name, array in arrays.items()
+    ]
 
 
 class Constrained(Model):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_tensor
 from tn2circ.circuit import Circuit
-from tn2circ.circuit.rows import name_row
+from tn2circ.circuit.batches import broadcast, name_row
 from tn2circ.engine.posteriors import Posteriors
-from tn2circ.limits import check_size, chunks
-from tn2circ.models.evidence import Evidence, broadcast, read_evidence, read_mask
+from tn2circ.limits import check_size, chunks, computing_on
+from tn2circ.models.evidence import Evidence, read_evidence, read_mask
 from tn2circ.models.masses import Masses, checked_total
 
 
@@ -63,9 +63,9 @@ def _bounded(masses: Masses, log_ratios: Tensor, is_target: Tensor) -> Tensor:
 
 
 def table(masses: Masses, evidence: Evidence, variables: list[int]) -> Tensor:
-    """Return the joint table of some variables, as (*batch, *states)."""
+    """Return the joint table of some variables, as (row, *states)."""
     counts = [masses.circuit.expression.num_states[variable] for variable in variables]
-    return log_table(masses, evidence, variables).softmax(1).view((*evidence.batch, *counts))
+    return log_table(masses, evidence, variables).softmax(1).view((len(evidence.x), *counts))
 
 
 def log_table(masses: Masses, evidence: Evidence, variables: list[int]) -> Tensor:
@@ -98,7 +98,7 @@ def log_table(masses: Masses, evidence: Evidence, variables: list[int]) -> Tenso
 def posteriors(masses: Masses, evidence: Evidence) -> Posteriors:
     """Return every variable's posterior table and moments."""
     circuit, values = masses.circuit, evidence.values.detach().double()
-    with torch.autocast(circuit.device.type, enabled=False):
+    with computing_on(circuit.device):
         result = masses.posteriors(evidence)
     counts, is_known = circuit.columns.states(values.device), ~values.isnan()
     states = torch.arange(result.probabilities.shape[2], device=values.device, dtype=values.dtype)
@@ -108,7 +108,8 @@ def posteriors(masses: Masses, evidence: Evidence) -> Posteriors:
     masses.check_possible(evidence, (~is_noise).double().log())
     tables.clamp_(min=0)  # rounding may leave a zero slightly negative
     tables /= tables.sum(2, keepdim=True).clamp_(min=0.5)
-    tables[is_known] = ((values[..., None] == states) & is_discrete[:, None])[is_known].double()
+    tables.masked_fill_(is_known[..., None], 0)
+    tables.masked_fill_((values[..., None] == states) & is_discrete[:, None], 1)
     means = (tables @ states).where(is_discrete, result.means)
     spreads = (tables * (states - means[..., None]).square()).sum(2)
     result.variances = spreads.where(is_discrete, result.variances).clamp(min=0) * ~is_known

@@ -73,7 +73,7 @@ def log2_range(tensor: Tensor) -> tuple[float, float]:
     # On the CPU, pieces that stay in the cache need no fresh memory.
     for piece in tensor.reshape(-1).split(2**19 if tensor.is_cpu else max(1, tensor.numel())):
         sizes = sizes_of(piece)
-        low, high = (bound.item() for bound in sizes.aminmax()) if len(sizes) else (0, 0)
+        low, high = torch.stack(sizes.aminmax()).tolist() if len(sizes) else (0, 0)
         if high:
             low = low or sizes.masked_fill_(sizes == 0, high).min().item()
             least, top = min(least, low), max(top, high)

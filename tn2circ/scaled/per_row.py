@@ -2,9 +2,9 @@
 
 Mantissas keep the model's dtype, so products are plain BLAS calls. They are
 rescaled only when bounds known on the host say so, and nothing here waits for
-an accelerator once the parameters are measured. A row is right if no term of
-it can have underflowed, or if all its entries stand far above those that may
-have. Any other row is reported as doubtful, for the caller to redo.
+an accelerator. A row is right if no term of it can have underflowed, or if all
+its entries stand far above those that may have.
+Any other row is reported as doubtful, for the caller to redo.
 """
 
 import math
@@ -44,6 +44,8 @@ class RowScaled:
     @classmethod
     def of_parameters(cls, values: Tensor, dtype: torch.dtype) -> "RowScaled":
         """Return parameters, measured, and rescaled if some fold is far from 1."""
+        if not values.is_cpu:  # they are measured where they are, so that the host need not wait
+            return cls(values.to(dtype), None, 0, 0)._rescale()
         low, high = log2_range(values)
         plain = cls(values.to(dtype), None, min(low, 0), max(high, 0))
         if high > 8 or (low < -8 and _has_small_fold(values)):
