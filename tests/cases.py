@@ -29,13 +29,13 @@ def case(builder):
     return builder
 
 
-def build(name, dtype, monotone=False):
+def build(name, dtype, device="cpu", monotone=False):
     def draw(*shape):
         values = torch.randn(*shape, dtype=dtype)
         return values.abs() if monotone else values
 
     source, dense = BUILDERS[name](draw)
-    return t2c.to_circuit(source), dense
+    return t2c.to_circuit(source).to(device), dense
 
 
 def by_hand(layer, shape=SHAPE):
@@ -320,9 +320,10 @@ MODELS = [
 models = pytest.mark.parametrize(("kind", "name", "dtype"), MODELS)
 
 
-def build_model(kind, name, dtype):
+def build_model(kind, name, dtype, device="cpu"):
     """Return a model and its dense mass."""
     if kind in (constrained, mixture):
-        return kind(name, dtype)
-    circuit, dense = build(name, dtype, monotone=kind is t2c.Monotone)
+        model, mass = kind(name, dtype)
+        return model.to(device), mass
+    circuit, dense = build(name, dtype, device, monotone=kind is t2c.Monotone)
     return kind(circuit), dense[..., 0] if kind is t2c.Monotone else dense.abs().square().sum(-1)

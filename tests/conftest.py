@@ -1,4 +1,6 @@
+import collections
 import os
+import zlib
 from functools import partial
 
 import pytest
@@ -6,9 +8,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.cases import WITH_CHAINS
-from tn2circ.engine import chain, passes, schedule
+from tests.devices.stand_in import DEVICE, StandIn
+from tn2circ.engine import chain, passes, replay, schedule
 from tn2circ.engine.kernels import threads
 from tn2circ.engine.steps import Tier, inner, leaves
+from tn2circ.engine.switches import gpu_kernels
 from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import double
 
@@ -23,27 +27,91 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")
 
+HAS_CUDA = torch.cuda.is_available()
+STAND_IN_SHARE = 16  # the stand-in is slow, so a quick run gives it one in so many contract tests
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="run the contract in every dtype down every route, and all of it on the stand-in GPU",
+    )
+
 
 def pytest_xdist_setupnodes():
     """Keep the workers' thread pools from competing for the same cores."""
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 
-def pytest_collection_modifyitems(items):
-    """Drop the contract's runs down a route that would only repeat another."""
-
-    def is_repeat(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        route, name = params.get("route"), params.get("name")
-        if name is None or route is None:
-            return False
-        if route == "per-unit":  # it is in double precision, whatever the model is in
-            return params.get("dtype") in (torch.float32, torch.complex64) and name != "tree"
-        # Under evidence, "short" also stands for the plan that serves every pattern.
-        is_for_chains = route == "kernels" or (route == "short" and "evidence" not in item.nodeid)
-        return is_for_chains and name not in WITH_CHAINS
-
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if params_of(item).get("device") == "gpu" or "gpu" in item.fixturenames:
+            item.add_marker("gpu")
     items[:] = [item for item in items if not is_repeat(item)]
+    if not config.getoption("thorough"):
+        items[:] = quick_sample(items)
+
+
+def params_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def is_repeat(item):
+    """Return whether a run down a route would only repeat another."""
+    params = params_of(item)
+    route, name, is_gpu = params.get("route"), params.get("name"), params.get("device") == "gpu"
+    if is_gpu and (route == "short" or (route == "kernels" and not HAS_CUDA)):
+        return True
+    if name is None or route is None:
+        return False
+    if route == "per-unit":  # it is in double precision, whatever the model is in
+        return params.get("dtype") in (torch.float32, torch.complex64) and name != "tree"
+    # Under evidence, "short" also stands for the plan that serves every pattern.
+    is_for_chains = route == "kernels" or (route == "short" and "evidence" not in item.nodeid)
+    return is_for_chains and not is_gpu and name not in WITH_CHAINS
+
+
+def quick_sample(items):
+    """Keep one dtype of each slow contract test, a different one from test to test."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        params = dict(params_of(item))
+        is_stand_in = params.get("device") == "gpu" and not HAS_CUDA
+        is_slow = is_stand_in or ("evidence" in item.nodeid and params.get("route") != "kernels")
+        if not (is_slow and "test_contract" in item.nodeid):
+            groups[item.nodeid].append(item)
+            continue
+        params.pop("dtype", None)
+        key = " ".join([item.originalname, *(getattr(v, "__name__", v) for v in params.values())])
+        if not is_stand_in or zlib.crc32(key.encode()) // 4 % STAND_IN_SHARE == 0:
+            groups[key].append(item)
+    return [group[zlib.crc32(key.encode()) % len(group)] for key, group in groups.items()]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on CUDA if there is one, or else on a stand-in")
+
+
+@pytest.fixture
+def gpu():
+    """CUDA if there is one, and otherwise its stand-in."""
+    if HAS_CUDA:
+        yield torch.device("cuda", 0)
+    else:
+        with StandIn():
+            yield DEVICE
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        yield torch.device("cpu")
+        return
+    monkeypatch.setattr(replay, "_PLAIN_CALLS", 0)
+    monkeypatch.setattr(schedule, "_GPU_SCALE", 1)
+    with gpu_kernels(params_of(request.node).get("route") == "kernels"):
+        yield request.getfixturevalue("gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -111,8 +111,8 @@ def assert_near(actual, expected, dtype=torch.float64):
     assert actual.shape == expected.shape
     tolerance = 2e-5 if dtype.to_real() == torch.float32 else 1e-11
     if expected.numel():
-        error = (wide(actual.detach()) - wide(expected)).abs().max()
-        assert error <= tolerance * expected.abs().max()
+        error = (wide(actual.detach().cpu()) - wide(expected.cpu())).abs().max()
+        assert error <= tolerance * expected.cpu().abs().max()
 
 
 def assert_fits(samples, joint, level=1e-4):
@@ -120,7 +120,7 @@ def assert_fits(samples, joint, level=1e-4):
     index = functools.reduce(
         lambda total, k: total * joint.shape[k] + samples[:, k], range(joint.ndim), 0
     )
-    counts = torch.bincount(index, minlength=joint.numel()).double()
+    counts = torch.bincount(index.cpu(), minlength=joint.numel()).double()
     expected = joint.flatten().double() / joint.sum() * len(samples)
     assert counts[expected == 0].sum() == 0
     is_rare = expected < 10
@@ -129,3 +129,13 @@ def assert_fits(samples, joint, level=1e-4):
     )
     statistic = ((counts - expected).square() / expected.clamp(min=10)).sum()
     assert stats.chi2.sf(statistic.item(), len(counts) - 1) > level
+
+
+def has_right_gradients(function, inputs, atol):
+    """Return `gradcheck` of a function whose inputs and result may be on any device."""
+
+    def on_cpu(*copies):
+        return function(*(c.to(t.device) for c, t in zip(copies, inputs, strict=True))).cpu()
+
+    copies = [tensor.detach().cpu().requires_grad_() for tensor in inputs]
+    return torch.autograd.gradcheck(on_cpu, copies, fast_mode=True, atol=atol, rtol=1e-5)

@@ -7,7 +7,7 @@ import torch
 from torch.func import functional_call
 
 from tests.cases import MODELS, build_model, models
-from tests.reference import all_rows, assert_fits, assert_near
+from tests.reference import all_rows, assert_fits, assert_near, has_right_gradients
 from tn2circ.models import masses
 
 double_models = pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def marginal_of(tables, variables):
 
 
 @models
-def test_marginal_and_conditional_likelihoods(kind, name, dtype, route):
-    model, mass = build_model(kind, name, dtype)
+def test_marginal_and_conditional_likelihoods(kind, name, dtype, route, device):
+    model, mass = build_model(kind, name, dtype, device)
     x = likely_rows(mass, 9)
     for observed in masks(*x.shape):
         given, weights = observed & (torch.rand(x.shape) < 0.5), soft(9, mass, dtype)
@@ -84,8 +84,8 @@ def test_marginal_and_conditional_likelihoods(kind, name, dtype, route):
 
 
 @models
-def test_tables_and_posteriors(kind, name, dtype, route):
-    model, mass = build_model(kind, name, dtype)
+def test_tables_and_posteriors(kind, name, dtype, route, device):
+    model, mass = build_model(kind, name, dtype, device)
     x, scope = likely_rows(mass, 4), sorted(model.circuit.scope)
     asked = scope[::-1][:2]
     assert_near(model.marginal(asked), marginal_of(normalised(mass[None]), asked)[0], dtype)
@@ -108,8 +108,8 @@ def test_tables_and_posteriors(kind, name, dtype, route):
 
 @models
 @some_routes
-def test_conditional_samples(kind, name, dtype, route):
-    model, mass = build_model(kind, name, dtype)
+def test_conditional_samples(kind, name, dtype, route, device):
+    model, mass = build_model(kind, name, dtype, device)
     x = likely_rows(mass, 2)
     per_row, *uniform = masks(*x.shape)
     for observed, weights in [
@@ -121,13 +121,13 @@ def test_conditional_samples(kind, name, dtype, route):
         assert samples.shape == (3000, *x.shape) and samples.dtype == torch.int64
         for row, table in enumerate(tables):
             assert_fits(samples[:, row], table, level=1e-6)
-            assert_near(log_probs[:, row].exp(), table[tuple(samples[:, row].T)], dtype)
+            assert_near(log_probs[:, row].exp(), table[tuple(samples[:, row].cpu().T)], dtype)
 
 
 @double_models
 @some_routes
-def test_modes(kind, name, dtype, route):
-    model, mass = build_model(kind, name, dtype)
+def test_modes(kind, name, dtype, route, device):
+    model, mass = build_model(kind, name, dtype, device)
     x = likely_rows(mass, 3)
     observed, weights = torch.rand(x.shape) < 0.3, soft(3, mass, dtype)
     observed[:, max(model.circuit.scope, key=mass.shape.__getitem__)] = False
@@ -136,15 +136,17 @@ def test_modes(kind, name, dtype, route):
     rows, log_probs = model.most_probable(2, x, observed, weights=weights)
     assert_near(log_probs.exp(), best)
     assert (rows[:, 0] != rows[:, 1]).any(1).all()
-    assert_near(tables[(torch.arange(3)[:, None], *rows.unbind(2))], best)
-    assert_near(tables[(torch.arange(3), *model.mode(x, observed, weights=weights).T)], best[:, 0])
-    assert_near(mass[tuple(model.mode())], mass.max())
+    assert_near(tables[(torch.arange(3)[:, None], *rows.cpu().unbind(2))], best)
+    modes = model.mode(x, observed, weights=weights)
+    assert rows.device == modes.device == device
+    assert_near(tables[(torch.arange(3), *modes.cpu().T)], best[:, 0])
+    assert_near(mass[tuple(model.mode().cpu())], mass.max())
 
 
 @double_models
 @some_routes
-def test_boxes(kind, name, dtype, route):
-    model, mass = build_model(kind, name, dtype)
+def test_boxes(kind, name, dtype, route, device):
+    model, mass = build_model(kind, name, dtype, device)
     x, low, high = likely_rows(mass, 4), torch.rand(4, mass.ndim) - 0.7, torch.rand(mass.ndim) + 0.5
     observed, states = masks(*x.shape)[0], torch.arange(max(mass.shape))
     inside = (low[..., None] <= states) & (states <= high[:, None])
@@ -155,8 +157,8 @@ def test_boxes(kind, name, dtype, route):
 
 
 @double_models
-def test_gradients_under_evidence(kind, name, dtype, route):
-    model, mass = build_model(kind, name, dtype)
+def test_gradients_under_evidence(kind, name, dtype, route, device):
+    model, mass = build_model(kind, name, dtype, device)
     x, weights = likely_rows(mass, 4), soft(4, mass, dtype).requires_grad_()
     per_row, prefix, suffix, _ = masks(*x.shape)
     names, values = zip(*model.named_parameters(), strict=True)
@@ -170,6 +172,4 @@ def test_gradients_under_evidence(kind, name, dtype, route):
         state = dict(zip(names, parameters, strict=True))
         return torch.cat([functional_call(model, state, (x, m), options) for m, options in calls])
 
-    assert torch.autograd.gradcheck(
-        losses, (weights, *values), fast_mode=True, atol=1e-7, rtol=1e-5
-    )
+    assert has_right_gradients(losses, (weights, *values), atol=1e-7)

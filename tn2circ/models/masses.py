@@ -17,6 +17,7 @@ from tn2circ.engine.posteriors import Posteriors
 from tn2circ.engine.sampling import choice
 from tn2circ.engine.sampling.observations import Observations
 from tn2circ.engine.sampling.sequential import NoMassError
+from tn2circ.engine.terms import contract
 from tn2circ.graph.expressions import Expression, Integral, Marginal, Mass, Square
 from tn2circ.graph.nodes import Einsum, Partial
 from tn2circ.models.evidence import Evidence
@@ -68,7 +69,7 @@ class Masses:
         return Masses(product, is_squared=False)
 
     def total(self) -> UnitScaled:
-        return self._evaluate(self._total, torch.empty(1, 0, device=self.circuit.device))[0, 0]
+        return contract(self._total, self.circuit.storage)[0]
 
     def log_total(self) -> Tensor:
         return self.total().log_abs()
