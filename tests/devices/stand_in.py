@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 DEVICE, CPU = torch.device("meta"), torch.device("cpu")
 aten = torch.ops.aten
@@ -86,6 +85,10 @@ class StandIn(TorchDispatchMode):
         super().__init__()
         self.launches, self.waits, self.recording = 0, collections.Counter(), None
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or torch imports its compiler, and wraps every operation
+
     def __enter__(self):
         self._patches = contextlib.ExitStack()
         for name in ("tensor", "as_tensor"):
@@ -104,7 +107,7 @@ class StandIn(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return DeviceTensor.__torch_dispatch__(func, types, args)
         kwargs = dict(kwargs or {})
-        tensors = [t for t in tree_flatten((args, kwargs))[0] if isinstance(t, torch.Tensor)]
+        tensors = tensors_in((*args, *kwargs.values()))
         reads_device = any(isinstance(t, DeviceTensor) for t in tensors)
         target = kwargs.get("device") or (DEVICE if reads_device else CPU)
         if not reads_device and target.type == "cpu":
@@ -119,11 +122,7 @@ class StandIn(TorchDispatchMode):
         if "device" in kwargs:
             kwargs["device"] = CPU
         result = run(func, args, kwargs)
-        if target.type != "cpu":
-            leaves, layout = tree_flatten(result)
-            is_new = [type(t) is torch.Tensor and all(t is not u for u in tensors) for t in leaves]
-            leaves = [DeviceTensor(t) if new else t for t, new in zip(leaves, is_new, strict=True)]
-            result = tree_unflatten(leaves, layout)
+        result = result if target.type == "cpu" else _on_device(result, tensors)
         if self.recording is not None and not func.is_view:
             self.recording.append((func, args, kwargs, result))
         return result
@@ -138,6 +137,18 @@ class StandIn(TorchDispatchMode):
         )
         if place := next(frames, None):
             self.waits[place] += 1
+
+
+def tensors_in(values):
+    items = [item for v in values for item in (v if type(v) in (list, tuple) else (v,))]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def _on_device(result, inputs):
+    if isinstance(result, list | tuple):
+        return type(result)([_on_device(part, inputs) for part in result])
+    is_new = type(result) is torch.Tensor and not any([result is tensor for tensor in inputs])
+    return DeviceTensor(result) if is_new else result
 
 
 def run(func, args, kwargs):
