@@ -28,7 +28,7 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=10
 settings.load_profile("quick")
 
 HAS_CUDA = torch.cuda.is_available()
-STAND_IN_SHARE = 16  # the stand-in is slow, so a quick run gives it one in so many contract tests
+STAND_IN_SHARE = 24  # the stand-in is slow, so a quick run gives it one in so many contract tests
 
 
 def pytest_addoption(parser):

@@ -55,8 +55,10 @@ def own_parameters(arrays: Sequence[ArrayLike], names: Sequence[str]) -> list[Te
     dtype = common_dtype(tensor.dtype for tensor in tensors)
     device = common_device(tensors)
     copies = [tensor.new_empty(tensor.shape, dtype=dtype, device=device) for tensor in tensors]
-    for copy, tensor, name in zip(copies, tensors, names, strict=True):
-        check_finite(copy.copy_(tensor), name)
+    sums = [copy.copy_(tensor).sum() for copy, tensor in zip(copies, tensors, strict=True)]
+    if sums and not torch.stack(sums).sum().isfinite():
+        for copy, name in zip(copies, names, strict=True):
+            check_finite(copy, name)
     return copies
 
 

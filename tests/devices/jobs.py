@@ -46,7 +46,9 @@ DISCRETE = {
     "binomial": functools.partial(chain, t2c.Monotone, leaf="binomial", num_states=2),
     "purified": purified,
     "mixture": lambda n: t2c.Mixture([train(n, DOUBLE), markov(n)]),
-    "constrained": lambda n: train(n).constrain(t2c.logic.from_cnf([[1, -2]], n, tree=t2c.trees.chain(n))),
+    "constrained": lambda n: train(n).constrain(
+        t2c.logic.from_cnf([[1, -2]], n, tree=t2c.trees.chain(n))
+    ),
 }
 CONTINUOUS = {
     "psd": psd,
@@ -61,7 +63,11 @@ MODELS = {**DISCRETE, **CONTINUOUS, "markov": markov}
 
 def rows(p):
     """Return rows that every model allows. They are on the CPU, whatever the model is on."""
-    return (torch.arange(3 * len(p.circuit.scope)).view(3, -1) % 5 > 0).long().index_fill(1, torch.tensor(1), 0)
+    return (
+        (torch.arange(3 * len(p.circuit.scope)).view(3, -1) % 5 > 0)
+        .long()
+        .index_fill(1, torch.tensor(1), 0)
+    )
 
 
 def mask(p):

@@ -13,7 +13,7 @@ from tn2circ.scaled.pairing import Pairing
 
 _SAFE = -900  # a double above 2**_SAFE has lost nothing that counts to underflow
 _LARGE = 2**14  # entries; a smaller matrix is not worth searching for zeros
-_FEW_TERMS = 2**24  # which a GPU sums one by one in less time than it takes to ask it anything
+FEW_TERMS = 2**24  # which a GPU sums one by one in less time than it takes to ask it anything
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +156,7 @@ class UnitScaled:
 
     def __matmul__(self, other: "UnitScaled") -> "UnitScaled":
         """Return the product of two batches of matrices."""
-        if not self.mantissa.is_cpu and self.shape.numel() * other.shape[2] <= _FEW_TERMS:
+        if not self.mantissa.is_cpu and self.shape.numel() * other.shape[2] <= FEW_TERMS:
             return (self[..., None] * other[:, None]).sum(2)
         if other._is_sparse(self.shape[0], self.shape[1]):
             return self._times_sparse(other)

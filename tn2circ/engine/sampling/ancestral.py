@@ -17,7 +17,7 @@ from tn2circ.graph.nodes import Add, Density, Einsum, OneHot
 from tn2circ.leaves.base import Integrand
 from tn2circ.limits import chunks
 from tn2circ.scaled import lift
-from tn2circ.scaled.per_unit import finite
+from tn2circ.scaled.per_unit import FEW_TERMS, finite
 
 _SAFE = -700  # the exponential of more than this is a normal double
 
@@ -201,7 +201,8 @@ class Ancestry:
 
 def _reduce(log_terms: Tensor, log_weights: Tensor, maximises: bool) -> Tensor:
     """Return each unit's sum or maximum over weighted terms, all in logarithms, as (row, unit)."""
-    if not maximises and len(log_terms) > 1:
+    is_small = not log_terms.is_cpu and len(log_terms) * log_weights.numel() <= FEW_TERMS
+    if not (maximises or is_small) and len(log_terms) > 1:
         tops = [finite(part.amax(1, keepdim=True)) for part in (log_terms, log_weights)]
         terms, weights = log_terms - tops[0], log_weights - tops[1]
         if sum(finite(part).min() for part in (terms, weights)) > _SAFE:

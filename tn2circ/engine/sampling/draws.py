@@ -9,7 +9,8 @@ from tn2circ.arrays import device_of
 def uniform(count: int, device: torch.device, generator: torch.Generator | None) -> Tensor:
     """Return float64 draws from [0, 1) on `device`, wherever the generator is."""
     source = device_of(generator) or device
-    return torch.rand(count, dtype=torch.float64, device=source, generator=generator).to(device)
+    draws = torch.rand(count, dtype=torch.float64, device=source, generator=generator)
+    return draws.to(device, non_blocking=draws.is_cpu)  # a copy to the host must be waited for
 
 
 def seed_from(generator: torch.Generator | None) -> int:
