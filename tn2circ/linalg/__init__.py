@@ -5,6 +5,7 @@ They work in double precision, and never write to their input.
 
 from tn2circ.linalg.factors import Node
 from tn2circ.linalg.interleaving import interleave, min_cuts
+from tn2circ.linalg.spectra import train_spectra, tree_spectrum
 from tn2circ.linalg.sweeps import canonical_form, split_dense, truncate
 from tn2circ.linalg.truncation import Truncation
 
@@ -15,5 +16,7 @@ __all__ = [
     "interleave",
     "min_cuts",
     "split_dense",
+    "train_spectra",
+    "tree_spectrum",
     "truncate",
 ]

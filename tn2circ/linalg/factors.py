@@ -1,6 +1,7 @@
 """The messages of a sweep: the units of a bond, as coefficients in an orthonormal basis.
 
 Units may drift further apart than any float's range, so each can have an exponent of its own.
+Off the CPU each always has, because to find that one would do means waiting for the device.
 """
 
 import math
@@ -18,6 +19,7 @@ from tn2circ.scaled.per_unit import finite
 
 _RANGE = 100  # bits between the columns that share an exponent
 _SMALLEST = 4.0**-_RANGE
+_CACHED_ENTRIES = 2**16
 
 
 class Node(NamedTuple):
@@ -40,9 +42,7 @@ class Factor(NamedTuple):
 
     def reduced(self) -> "Factor":
         """Return the same units in a basis that is no larger than their number."""
-        if self.matrix.shape[0] <= self.matrix.shape[1]:
-            return self
-        return Factor(torch.linalg.qr(self.matrix, mode="r").R, self.exponent)
+        return Factor(triangle(self.matrix), self.exponent)
 
     def balanced(self) -> tuple[Tensor, Tensor]:
         """Return the matrix with each column near 1, and their exponents, -inf for a zero."""
@@ -56,6 +56,17 @@ class Factor(NamedTuple):
         matrix = matrix * (exponent - top).exp2()
         norm = torch.linalg.vector_norm(matrix).item() or 1.0
         return matrix / norm, top.item() * LN2 + math.log(norm)
+
+
+def triangle(matrix: Tensor) -> Tensor:
+    """Return the R of a tall matrix's QR decomposition, and any other matrix as it is."""
+    rows, columns = matrix.shape
+    if rows <= columns:
+        return matrix
+    # LAPACK passes over the whole matrix for each column, so its blocks had better stay cached.
+    if rows > 2 * (step := max(8 * columns, _CACHED_ENTRIES // columns)) and matrix.is_cpu:
+        matrix = torch.cat([triangle(block) for block in matrix.split(step)])
+    return torch.linalg.qr(matrix, mode="r").R
 
 
 def across(inside: Factor, outside: Factor) -> Tensor:
@@ -73,8 +84,8 @@ def absorb(node: Node, factors: Sequence[Factor | None], axis: int) -> tuple[Fac
     Each other axis is multiplied by its factor; None is the identity.
     """
     tensor = node.tensor
-    if isinstance(tensor, UnitScaled):
-        return _absorb_per_unit(tensor, factors, axis)
+    if isinstance(tensor, UnitScaled) or not (tensor.is_cpu or node.is_copy):
+        return _absorb_per_unit(lift(tensor), factors, axis)
     if node.is_copy:
         others = [f or Factor(tensor, 0.0) for k, f in enumerate(factors) if k != axis]
         (a, a_exponent), (b, b_exponent) = (factor.balanced() for factor in others)
@@ -88,8 +99,7 @@ def absorb(node: Node, factors: Sequence[Factor | None], axis: int) -> tuple[Fac
                 return _absorb_per_unit(lift(tensor), factors, axis)
             matrices[k], exponent = factor.matrix, exponent + factor.exponent
     matrix, shape = _multiply(tensor, matrices, axis)
-    squares = ((matrix * matrix.conj()).real if matrix.is_complex() else matrix * matrix).sum(0)
-    sizes = squares.tolist()
+    sizes = torch.linalg.vecdot(matrix, matrix, dim=0).real.tolist()
     # If every column is of moderate size, nothing that counts has left the float range.
     if not (min(sizes) > _SMALLEST and (total := sum(sizes)) < 1 / _SMALLEST):
         return _absorb_per_unit(lift(tensor), factors, axis)
@@ -140,6 +150,6 @@ def _settle(matrix: Tensor, exponent: Tensor) -> Factor:
     """Return a factor with one exponent, which is faster, if its columns are close enough."""
     matrix, exponent = Factor(matrix, exponent).balanced()
     gaps = exponent - (top := finite(exponent.max()))
-    if finite(gaps).min() < -_RANGE:
+    if not matrix.is_cpu or finite(gaps).min() < -_RANGE:
         return Factor(matrix, exponent)
     return Factor(matrix * gaps.exp2(), top.item())

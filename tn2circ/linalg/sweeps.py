@@ -4,6 +4,7 @@ Each returns a tensor for each node and a log scale. The root has norm 1, and ev
 other tensor is an isometry from its last axis.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from tn2circ.linalg.factors import Factor, Node, absorb, across
 from tn2circ.linalg.truncation import Truncation
+from tn2circ.scaled.floats import double
 
 # Given a node, the state across the bond above it and the shape of that matrix's rows: the
 # columns to project those rows on.
 Choose = Callable[[int, Tensor, list[int]], Tensor]
 
-_MIN_CHOLESKY_SIZE = 96  # columns, below which Householder's QR is as fast
+_MIN_CHOLESKY_SIZE = 64  # columns, below which Householder's QR is as fast
 _MAX_AMPLIFICATION = 1e4  # of rounding, in the orthogonality of Q
+_MAX_NORM = 1e100  # whose square, and its inverse, are still far inside the float range
 
 
 def canonical_form(nodes: Sequence[Node]) -> tuple[list[Tensor], float]:
@@ -97,7 +100,7 @@ def split_dense(tensor: Tensor, truncation: Truncation) -> tuple[list[Tensor], f
 
 def _qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return Q and R, by Cholesky's faster route where that is accurate."""
-    if len(matrix) >= matrix.shape[1] >= _MIN_CHOLESKY_SIZE:
+    if matrix.shape[0] >= matrix.shape[1] >= _MIN_CHOLESKY_SIZE and matrix.is_cpu:
         r, has_failed = torch.linalg.cholesky_ex(gram := matrix.mH @ matrix, upper=True)
         if not has_failed:
             inverse = torch.linalg.solve_triangular(r.mH, gram.diag().sqrt().diag(), upper=False)
@@ -107,7 +110,11 @@ def _qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _normalise(tensor: Tensor) -> tuple[Tensor, float]:
-    column, log_norm = _units(Node((-1,), tensor.reshape(-1, 1)), {})[0].normalised()
+    """Return a tensor as one row of norm 1, and the log of its norm."""
+    row = tensor.reshape(1, -1).to(double(tensor.dtype))
+    if 1 / _MAX_NORM < (norm := torch.linalg.vector_norm(row).item()) < _MAX_NORM:
+        return row / norm, math.log(norm)
+    column, log_norm = Factor(row.T, 0.0).normalised()
     return column.T, log_norm
 
 

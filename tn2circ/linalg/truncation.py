@@ -1,5 +1,6 @@
 """The truncated SVD, and the account of what a sweep of them discards."""
 
+import cmath
 import itertools
 import math
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tn2circ.arrays import as_count, as_finite
+from tn2circ.linalg.factors import triangle
 
-_MIN_GRAM_SIZE = 24  # below this, the Gram matrix saves no time
+_MIN_GRAM_SIZE = 256  # entries, below which the Gram matrix saves no time
 _RESOLVED = 1e-7  # the share of the squared norm that a Gram matrix gives to about eight digits
 _SWEEP_NOISE = 2e-15  # what a sweep's rounding leaves in each singular value, relative to the norm
 
@@ -16,10 +18,10 @@ _SWEEP_NOISE = 2e-15  # what a sweep's rounding leaves in each singular value, r
 def svd(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return the left singular vectors and the singular values."""
     if matrix.shape[1] > 2 * len(matrix):
-        matrix = torch.linalg.qr(matrix.mT, mode="r").R.mT
+        matrix = triangle(matrix.mT).mT
     try:
         vectors, values, _ = torch.linalg.svd(matrix, full_matrices=False)
-        if math.isfinite(values.sum().item() + abs(vectors.sum().item())):
+        if cmath.isfinite((values.sum() + vectors.sum()).item()):
             return vectors, values
     except torch.linalg.LinAlgError:
         pass
@@ -53,9 +55,10 @@ class Truncation:
 
     def basis(self, matrix: Tensor) -> Tensor:
         """Return the orthonormal columns to keep, given the state as a matrix across one bond."""
-        is_wide, vectors = matrix.shape[0] <= matrix.shape[1], None
+        (rows, columns), vectors = matrix.shape, None
+        is_wide = rows <= columns
         # The Gram matrix is twice as fast, but blind to small values: the last bond is the guide.
-        if self._gram_would_do and min(matrix.shape) >= _MIN_GRAM_SIZE:
+        if self._gram_would_do and rows * columns >= _MIN_GRAM_SIZE:
             try:
                 gram = matrix.mm(matrix.mH) if is_wide else matrix.mH.mm(matrix)
                 squares, vectors = torch.linalg.eigh(gram)

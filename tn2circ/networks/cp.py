@@ -1,6 +1,7 @@
 """CP (canonical polyadic) decompositions."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, check_axes, own_parameters
 from tn2circ.limits import check_size
-from tn2circ.networks.dense import as_list, check_dense, contract
+from tn2circ.networks.dense import as_list, check_dense, contract, middle_of
 
 
 class CP:
@@ -55,31 +56,21 @@ class CP:
     def dense(self) -> Tensor:
         """Return the whole tensor."""
         check_dense("The dense tensor of this CP decomposition", self.shape, self.dtype)
-        halves: list[list[int]] = [[], []]
-        sizes = [1, 1]
-        for mode in sorted(range(len(self.shape)), key=lambda mode: -self.shape[mode]):
-            half = sizes.index(min(sizes))
-            halves[half].append(mode)
-            sizes[half] *= self.shape[mode]
-        check_size(
-            "Half of that tensor for each rank", [max(sizes), self.rank], self.dtype.itemsize
-        )
+        middle = middle_of(self.shape)
+        size = max(math.prod(self.shape[:middle]), math.prod(self.shape[middle:]))
+        check_size("Half of that tensor for each rank", [size, self.rank], self.dtype.itemsize)
 
         def khatri_rao(a: Any, b: Any) -> Any:
             return (a[:, None] * b[None]).reshape(-1, self.rank)
 
         def formula(arrays: list[Any]) -> Any:
             *factors, weights, ones = arrays
-            left, right = (
-                functools.reduce(khatri_rao, (factors[mode] for mode in half), start[None])
-                for half, start in zip(halves, (weights, ones), strict=True)
-            )
+            left = functools.reduce(khatri_rao, factors[:middle], weights[None])
+            right = functools.reduce(khatri_rao, factors[middle:], ones[None])
             return left[None] @ right[None].mT
 
-        order = halves[0] + halves[1]
-        tensor = contract(formula, [*self.factors, self.weights, torch.ones_like(self.weights)])
-        tensor = tensor.reshape([self.shape[mode] for mode in order])
-        return tensor.permute([order.index(mode) for mode in range(len(order))]).contiguous()
+        arrays = [*self.factors, self.weights, torch.ones_like(self.weights)]
+        return contract(formula, arrays).reshape(self.shape)
 
     def __repr__(self) -> str:
         return (

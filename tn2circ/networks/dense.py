@@ -12,7 +12,7 @@ from tn2circ.limits import check_size
 from tn2circ.scaled import lift
 from tn2circ.scaled.floats import LN2, safe_dtype
 
-MAX_AXES = 64  # torch's limit for most operations
+_MAX_AXES = 64  # torch's limit for most operations
 
 
 def as_list(arrays: Any, name: str, allows_none: bool = False) -> list[ArrayLike]:
@@ -27,11 +27,17 @@ def as_list(arrays: Any, name: str, allows_none: bool = False) -> list[ArrayLike
 def check_dense(what: str, shape: Sequence[int], dtype: torch.dtype) -> None:
     """Raise unless a tensor of this shape can be made."""
     check_size(what, shape, dtype.itemsize, "Its circuit gives any entry without it.")
-    if len(shape) > MAX_AXES:
+    if len(shape) > _MAX_AXES:
         raise ValueError(
-            f"{what} would have {len(shape)} axes, but torch allows {MAX_AXES}. "
+            f"{what} would have {len(shape)} axes, but torch allows {_MAX_AXES}. "
             "Its circuit gives any entry without it."
         )
+
+
+def middle_of(shape: Sequence[int]) -> int:
+    """Return the number of axes, at least 1, that splits a tensor's entries most evenly."""
+    sizes = [math.prod(shape[:k]) for k in range(len(shape) + 1)]
+    return min(range(1, len(shape) + 1), key=lambda k: sizes[k] + sizes[-1] // sizes[k])
 
 
 def contract(

@@ -23,9 +23,8 @@ from tn2circ.arrays import (
 )
 from tn2circ.leaves import Leaf
 from tn2circ.limits import check_size
-from tn2circ.linalg.truncation import svd
 from tn2circ.networks.cores import Cores
-from tn2circ.networks.dense import as_list, check_dense, contract
+from tn2circ.networks.dense import as_list, check_dense, contract, middle_of
 from tn2circ.scaled.floats import double
 
 _NOISE = 0.1  # the spectral size of a random core's departure from the identity
@@ -136,17 +135,11 @@ class TensorTrain(Cores):
 
     def schmidt_values(self) -> list[Tensor]:
         """Return the singular values across each inner bond, descending, with unit 2-norm."""
-        spectra = []
-
-        def basis(matrix: Tensor) -> Tensor:
-            vectors, values = svd(matrix)
-            if not values[0] > 0:
-                raise ValueError("This train is 0 everywhere, so it has no Schmidt values.")
-            spectra.append((values / values.norm()).to(self.dtype.to_real()))
-            return vectors
-
-        linalg.truncate(_chain(self.plain_cores("`schmidt_values`")), basis)
-        return spectra
+        cores = self.plain_cores("`schmidt_values`")
+        spectra = linalg.train_spectra(cores, range(1, len(cores)))
+        if spectra and not spectra[0][0] > 0:
+            raise ValueError("This train is 0 everywhere, so it has no Schmidt values.")
+        return [(values / values.norm()).to(self.dtype.to_real()) for values in spectra]
 
     def plain_cores(self, what: str) -> list[Tensor]:
         """Return the cores, if they alone say what the train is."""
@@ -168,8 +161,7 @@ class TensorTrain(Cores):
 
         def formula(cores: list[Any]) -> Any:
             # From both ends, so that no partial product is much larger than the result.
-            sizes = [math.prod(self.shape[:k]) for k in range(len(cores) + 1)]
-            middle = min(range(1, len(cores) + 1), key=lambda k: sizes[k] + sizes[-1] // sizes[k])
+            middle = middle_of(self.shape)
             left, right = functools.reduce(join, cores[:middle]), cores[: middle - 1 : -1]
             return join(left, functools.reduce(lambda b, a: join(a, b), right)) if right else left
 
