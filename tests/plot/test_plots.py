@@ -21,17 +21,19 @@ def test_images_fill_a_grid_row_by_row(ax):
     x = torch.arange(30.0).view(5, 6).requires_grad_()
     assert plot.samples(x, (2, 3), columns=3, ax=ax) is ax
     a, b, c, d, e = np.arange(30).reshape(5, 2, 3)
-    assert_array_equal(ax.images[0].get_array(), np.block([[a, b, c], [d, e, 0 * e]]))
+    gap = np.zeros((2, 1))
+    grid = np.block([[a, gap, b, gap, c], [np.zeros((1, 11))], [d, gap, e, gap, 0 * e]])
+    assert_array_equal(ax.images[0].get_array(), grid)
     assert ax.images[0].get_clim() == (0, 29) and len(ax.collections[0].get_paths()) == 5
 
 
 def test_batch_axes_are_the_grid_and_missing_values_stand_out(ax):
     x = np.array([[[1, 0, 0, math.nan]], [[0, 0, 1, 1]]])
     image = plot.samples(x, labels=["given", "drawn"], ax=ax).images[0]
-    assert image.get_array().tolist() == [[1, 0], [0, None], [0, 0], [1, 1]]
+    assert image.get_array().tolist() == [[1, 0], [0, None], [0, 0], [0, 0], [1, 1]]
     (black, white), (_, missing) = image.to_rgba(image.get_array())[:2]
     assert black.tolist() == [0, 0, 0, 1] and white.tolist() == [1] * 4 and missing[2] > missing[0]
-    assert ax.get_yticks().tolist() == [0.5, 2.5]
+    assert ax.get_yticks().tolist() == [0.5, 3.5]
 
 
 def test_rows_that_are_no_square_are_lines_and_colours_are_scaled(ax):

@@ -23,7 +23,7 @@ def matplotlib(module: str) -> Any:
 def axes_of(ax: Axes | None, size: tuple[float, float] = (4.8, 3.2)) -> Axes:
     """Return the caller's axes, or those of a new figure of this size in inches."""
     if ax is None:
-        return matplotlib("pyplot").subplots(figsize=size, layout="constrained")[1]
+        return matplotlib("pyplot").subplots(figsize=size, layout="compressed")[1]
     if not isinstance(ax, matplotlib("axes").Axes):
         raise TypeError(
             f"ax is a {type(ax).__name__}, not one matplotlib Axes. Pass a single one, such as "

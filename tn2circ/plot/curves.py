@@ -42,7 +42,7 @@ def entanglement(
         style: options of `Axes.plot`, such as `color`.
     """
     entropies = to_numpy(entanglement_entropy(state, alpha=alpha)).tolist()
-    return _along_chain(entropies, "entanglement entropy, nats", ax, label, style)
+    return _along_chain(entropies, "entanglement, nats", ax, label, style)
 
 
 def history(

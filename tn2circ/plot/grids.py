@@ -51,14 +51,18 @@ def samples(
     names = [] if labels is None else as_labels(labels, num_rows, "labels", "row of the grid")
 
     known = values[np.isfinite(values)]
-    low, high = known.min(initial=0), known.max(initial=0) or 1
-    tiles = np.full((num_rows * columns, values.shape[1]), high if colours else low)  # white
-    tiles[: len(values)] = values
-    mosaic = tiles.reshape(num_rows, columns, height, width, *colours).swapaxes(1, 2)
-    mosaic = mosaic.reshape(num_rows * height, columns * width, *colours)
+    low, high = known.min(initial=0), known.max(initial=0) + (not known.any())
+    gap = 0 if is_lines else -(-max(height, width) // 16)
+    blank = high if colours else low  # white
+    tiles = np.full((num_rows * columns, height + gap, width + gap, *colours), blank)
+    tiles[: len(values), :height, :width] = values.reshape(-1, height, width, *colours)
+    mosaic = tiles.reshape(num_rows, columns, *tiles.shape[1:]).swapaxes(1, 2)
+    mosaic = mosaic.reshape(num_rows * (height + gap), columns * (width + gap), *colours)
+    mosaic = mosaic[: -gap or None, : -gap or None]
 
-    inches = min(6.4 / mosaic.shape[1], 6.4 / mosaic.shape[0], 1.2 / width)
-    size = (mosaic.shape[1] * inches + 0.2 + bool(names), mosaic.shape[0] * inches + 0.2)
+    inches = min(6.4 / max(mosaic.shape[:2]), 1.2 / width)  # for each pixel
+    margin = 0.2 + 0.1 * max(map(len, names), default=0)
+    size = (mosaic.shape[1] * inches + margin, mosaic.shape[0] * inches + 0.2)
     ax = axes_of(ax, (6.4, 3.2) if is_lines else size)
     defaults: dict[str, Any] = {"aspect": "auto" if is_lines else "equal"}
     if colours:
@@ -72,9 +76,9 @@ def samples(
         ax.set(xlabel="variable", ylabel="" if names else "sample")
         whole_ticks(ax.xaxis, ax.yaxis)
     else:
-        _frame(ax, len(values), columns, sizes)
+        _frame(ax, len(values), columns, (width, height), gap)
     if names:
-        ax.set_yticks((np.arange(num_rows) + 0.5) * height - 0.5, names, **LITERAL)
+        ax.set_yticks(np.arange(num_rows) * (height + gap) + (height - 1) / 2, names, **LITERAL)
     return ax
 
 
@@ -98,13 +102,12 @@ def _columns(count: int, sizes: tuple[int, ...]) -> int:
     return min(options, key=lambda columns: (-count % columns, abs(columns - ideal)))
 
 
-def _frame(ax: Axes, count: int, columns: int, sizes: tuple[int, ...]) -> None:
+def _frame(ax: Axes, count: int, columns: int, sizes: tuple[int, int], gap: int) -> None:
     """Outline each image, in place of the axes' own frame and ticks."""
     corners = np.stack(np.divmod(np.arange(count), columns)[::-1], 1)
     square = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
-    outlines = (corners[:, None] + square) * sizes[1::-1] - 0.5
-    colour, thickness = ("white", 2.0) if sizes[2:] else ("0.65", 0.8)
-    look = {"facecolor": "none", "edgecolor": colour, "linewidth": thickness, "clip_on": False}
+    outlines = corners[:, None] * np.add(sizes, gap) + square * sizes - 0.5
+    look = {"facecolor": "none", "edgecolor": "0.6", "linewidth": 0.6, "clip_on": False}
     ax.add_collection(matplotlib("collections").PolyCollection(outlines, **look), autolim=False)
     ax.set(xticks=[], yticks=[], frame_on=False)
     ax.tick_params(length=0)
