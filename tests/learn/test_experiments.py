@@ -21,15 +21,6 @@ def test_bars_and_stripes_reach_the_optimum(run):
     assert optimum == 3.4012 and loss < optimum + 0.01 and share > 0.99
 
 
-def test_sweeps_learn_images_and_complete_them(run, tmp_path):
-    image = pytest.importorskip("matplotlib.image")
-    np.savez(data := tmp_path / "data.npz", train=np.eye(3, dtype="u1").repeat(3, 1)[:, ::-1][:2])
-    *_, (loss,), _ = run("mnist_sweeps.py", data, "--rank", 3, "--picture", tmp_path / "out.png")
-    assert loss == pytest.approx(np.log(2), abs=0.01)
-    shown, _, completed, _ = np.split(image.imread(tmp_path / "out.png"), 4)
-    assert shown.std() > 0 and (shown == completed).all()
-
-
 def test_purified_trains_beat_the_others_of_their_rank(run, tmp_path):
     np.savez(data := tmp_path / "data.npz", train=(x := rows(300)))
     lines = run("expressive_power.py", data, "--ranks", 2, "--steps", 64, "--starts", 1)

@@ -1,5 +1,6 @@
 """Each query against its formula on dense tables, and against closed forms on long chains."""
 
+import itertools
 import math
 
 import pytest
@@ -10,7 +11,8 @@ from tests import cases
 from tests.deterministic import build, markov_cores
 from tests.reference import all_rows, assert_near, random_cores
 from tn2circ import logic, queries
-from tn2circ.layers import Hadamard
+from tn2circ.circuit import zeros
+from tn2circ.layers import Hadamard, Sum
 from tn2circ.leaves import Gaussian, Table
 from tn2circ.queries import integrals
 
@@ -242,3 +244,44 @@ def test_an_order_within_rounding_of_one_gives_the_limit():
     p, q = (t2c.Squared(t2c.TensorTrain.random([2] * 3, 2, dtype=torch.float64)) for _ in "pq")
     assert t2c.queries.renyi_entropy(p, 1 - 1e-16) == t2c.queries.entropy(p)
     assert t2c.queries.renyi_divergence(p, q, 1 + 1e-12) == t2c.queries.kl_divergence(p, q)
+
+
+def test_proofs_are_kept_only_while_the_zeros_stay(monkeypatch):
+    p, q = (two_state_chain(40, flip, torch.float64) for flip in (0.25, 0.125))
+    before, (own,), (other,) = queries.kl_divergence(p, q), p.parameters(), q.parameters()
+    other.data *= 3
+    with monkeypatch.context() as patch:
+        patch.setattr(zeros, "on_cpu", None)  # which any proof would call
+        assert_near(queries.kl_divergence(p, q), before)
+    place = (other != 0).nonzero()[20]
+    other.data[place] = 0
+    assert queries.kl_divergence(p, q) == math.inf
+    own.data[place] = 0
+    assert queries.kl_divergence(p, q) < math.inf
+    own.data += 1
+    with pytest.raises(t2c.IntractableError, match="deterministic"):
+        queries.entropy(p)
+
+
+def test_a_proof_that_rests_on_cancelling_weights_is_not_kept():
+    circuit = t2c.Circuit(Sum([[1, 1]], Hadamard(Table(0, [[1, 1], [1, -1]]), Table(1, [[1, 2]]))))
+    marginal = t2c.integrate(circuit, 0)
+    assert marginal.is_deterministic
+    circuit.store.weights.data[circuit.store.weights < 0] = -2
+    assert not marginal.is_deterministic
+
+
+def test_a_long_chain_has_the_gradient_of_its_closed_form():
+    counts = [1, *[3] * 30, 2, *[4] * 20]
+    steps = [torch.rand(shape).double().requires_grad_() for shape in itertools.pairwise(counts)]
+    p = t2c.Monotone(t2c.TensorTrain(markov_cores(steps)))
+    total, mean = torch.ones(1).double(), torch.zeros(1).double()
+    for step in steps:
+        total, mean = total @ step, mean @ step + total @ (step * step.log())
+    assert_near(
+        actual := queries.entropy(p), expected := total.sum().log() - mean.sum() / total.sum()
+    )
+    (weights,) = p.parameters()
+    found = torch.autograd.grad(actual, weights)[0][weights != 0]
+    wanted = torch.cat([part.flatten() for part in torch.autograd.grad(expected, steps)])
+    assert_near(found.sort().values, wanted.sort().values)

@@ -17,6 +17,7 @@ from tn2circ.circuit.determinism import has_one_term
 from tn2circ.circuit.exponential import Exponential, is_additive
 from tn2circ.circuit.operators import check_circuit, multiply
 from tn2circ.circuit.slopes import Logarithm
+from tn2circ.circuit.zeros import has_zeros, on_cpu, zeros_of
 from tn2circ.engine.store import Storage
 from tn2circ.errors import IntractableError
 from tn2circ.graph.expressions import Conjugate, Expression, Integral, Mass, Product, Square, Total
@@ -34,19 +35,23 @@ def power(c: Circuit, alpha: float) -> Circuit:
     non-negative weights. Any other must be structured, and takes 1, 2, 3... by multiplying.
     """
     c, alpha = check_circuit(c, "power"), as_finite(alpha, "alpha")
+    if alpha == 1:
+        return c
     is_natural = alpha.is_integer() and alpha > 0
     if form := find_deterministic(c) if is_natural else deterministic(c, f"The power {alpha:g}"):
         if alpha.is_integer():
             return derive(Raised, [form], alpha, not c.expression.is_mass)
         return _non_negative(derive(Raised, [form], alpha, False), c, "A fractional power")
-    if alpha == 1:
-        return c
     if fault := (structure := c.expression.structure).structure_fault:
         raise IntractableError(f"Cannot raise this circuit to a power, because {fault}.")
     _check_one_output(c, "A power of a circuit that is not deterministic")
-    nodes = zip(c.expression.graph, structure.scopes, strict=True)
-    widths = [node.op.num_units for node, scope in nodes if scope and node.inputs]
-    check_size(f"The power {alpha:g} of this circuit", [max([2, *widths])] * int(min(alpha, 64)), 8)
+
+    def widest() -> int:
+        nodes = zip(c.expression.graph, structure.scopes, strict=True)
+        return max([2, *[node.op.num_units for node, scope in nodes if scope and node.inputs]])
+
+    shape = [c.expression.memo(power, widest)] * int(min(alpha, 64))
+    check_size(f"The power {alpha:g} of this circuit", shape, 8)
     return _product([c] * int(alpha))
 
 
@@ -76,8 +81,14 @@ def exp(c: Circuit) -> Circuit:
 
 def derive(kind: Callable[..., Expression], operands: Sequence[Circuit], *fields: Any) -> Circuit:
     """Return an operator's result. Repeated calls share an expression, and so its plans."""
-    shared = operands[0].expression.memo(derive, lambda: functools.lru_cache(_MAX_SHARED)(call))
-    return Circuit.derive(shared(kind, *(c.expression for c in operands), *fields), operands)
+    return Circuit.derive(_shared(kind, operands, *fields), operands)
+
+
+def _shared(
+    kind: Callable[..., Expression], operands: Sequence[Circuit], *fields: Any
+) -> Expression:
+    latest = operands[0].expression.memo(_shared, lambda: functools.lru_cache(_MAX_SHARED)(call))
+    return latest(kind, *(c.expression for c in operands), *fields)
 
 
 def deterministic(c: Circuit, what: str) -> Circuit:
@@ -113,24 +124,18 @@ def find_deterministic(c: Circuit) -> Circuit | None:
 
 def proved(c: Circuit, merging: Merging) -> Circuit:
     """Return a circuit that is known to be deterministic, for as long as its zeros stay."""
-    zeros = [flat == 0 for flat in c.snapshot().weights]
-    return _guarded(
-        derive(Deterministic, [c], merging), functools.partial(_check_zeros, c, zeros, merging)
-    )
+    check = functools.partial(_check_zeros, c, zeros_of(c.snapshot()), merging)
+    return _guarded(derive(Deterministic, [c], merging), check)
 
 
 def _proves(c: Circuit, merging: Merging) -> bool:
     if merging == "none" or c.expression.structure.structure_fault:
         return c.is_deterministic
-    merged, snapshot = derive(Deterministic, [c], merging).expression, c.snapshot()
-    return snapshot.memo(
-        merging, lambda: has_one_term(merged.graph, merged.structure.scopes, snapshot), c.expression
-    )
+    return has_one_term(_shared(Deterministic, [c], merging), c.storage)
 
 
 def _check_zeros(c: Circuit, zeros: list[torch.Tensor], merging: Merging) -> None:
-    pairs = zip(c.snapshot().weights, zeros, strict=True)
-    if not (all(torch.equal(w == 0, z.to(w.device)) for w, z in pairs) and _proves(c, merging)):
+    if not (has_zeros(c.snapshot(), zeros) and _proves(c, merging)):
         raise IntractableError(
             "The zero pattern of a deterministic circuit has changed since its power, quotient or "
             "logarithm was taken. Call that operator again. Train it as a `Monotone` model, or by "
@@ -157,7 +162,7 @@ def _check_sign(c: Circuit, what: str) -> None:
 
 def _check_additive(c: Circuit) -> None:
     fault = c.expression.hidden or c.expression.structure.decomposability_fault
-    if fault or not is_additive(c.expression, c.snapshot()):
+    if fault or not is_additive(c.expression, on_cpu(c.storage)):
         raise IntractableError(
             "An exponential needs a sum of functions of one variable each, but this circuit "
             "multiplies some, or has come to by training. Build it with `add`, from one circuit "

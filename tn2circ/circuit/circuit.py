@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from tn2circ.arrays import ArrayLike, as_finite, common_dtype
-from tn2circ.circuit.determinism import is_deterministic
+from tn2circ.circuit.determinism import has_one_term
 from tn2circ.circuit.rows import Columns
 from tn2circ.circuit.table import LayerInfo, list_layers
 from tn2circ.engine.evaluate import evaluate
 from tn2circ.engine.store import Snapshot, Storage, Store
 from tn2circ.errors import IntractableError, format_variables
-from tn2circ.graph.expressions import Base, Expression
+from tn2circ.graph.expressions import Base, Conjugate, Expression, Mass, Product, Square
 from tn2circ.graph.lowering import Lowering
-from tn2circ.graph.nodes import Density, Elementwise, Node, Weight
+from tn2circ.graph.nodes import Density, Elementwise, Graph, Weight
+from tn2circ.graph.powers import Deterministic, Raised
 from tn2circ.graph.refinement import refine
 from tn2circ.layers import Layer
 from tn2circ.limits import check_size, collector_paused
@@ -147,10 +148,14 @@ class Circuit(nn.Module):
 
         The test is sufficient, not necessary, and only a structured circuit can pass it.
         """
-        expression, snapshot = self.expression, self.snapshot()
-        return snapshot.memo(
-            "deterministic", lambda: is_deterministic(expression, snapshot), expression
-        )
+        self.snapshot()  # it raises if an operator's operand has lost its zeros
+        if isinstance(expression := self.expression, Deterministic | Raised):
+            return True
+        is_plain_square = isinstance(expression, Square) and expression.operand.num_outputs == 1
+        inherits = is_plain_square or isinstance(expression, Product | Mass | Conjugate)
+        if inherits and all(operand.is_deterministic for operand in self.operands):
+            return True
+        return has_one_term(expression, self.storage)
 
     @property
     def is_monotone(self) -> bool:
@@ -162,21 +167,15 @@ class Circuit(nn.Module):
         """What keeps the circuit from being monotone, in words."""
         if self.dtype.is_complex:
             return f"it is {self.dtype}"
-        weights, nodes = self.snapshot().weights, self._signed_nodes()
-        for store in sorted({op.store for op, _, _ in nodes if isinstance(op, Weight)}):
+        weights, (stores, fault) = self.snapshot().weights, self._signs()
+        for store in stores:
             if len(weights[store]) and (lowest := weights[store].min().item()) < 0:
                 return f"one of its weights is {lowest:g}"
-        for op, _, variable in nodes:
-            if isinstance(op, Elementwise) and op.sign == "any":
-                return "it holds a logarithm"
-            for family in op.families if isinstance(op, Density) else ():
-                if not family.is_non_negative:
-                    return f"the {family.name} functions of variable {variable} change sign"
-        return None
+        return fault
 
     def keep_non_negative(self) -> None:
         """Read the weights through `abs` from now on, so that no optimiser changes their sign."""
-        for store in {op.store for op, _, _ in self._signed_nodes() if isinstance(op, Weight)}:
+        for store in self._signs()[0]:
             self.storage.stores[store].reads_abs = True
 
     def replace_(self, other: "Circuit") -> None:
@@ -215,15 +214,8 @@ class Circuit(nn.Module):
         }
         return f"Circuit({', '.join(f'{name}={value}' for name, value in fields.items())})"
 
-    def _signed_nodes(self) -> list[Node]:
-        """Return the nodes whose signs can reach the output."""
-        graph = self.expression.build(frozenset())
-        reached = {len(graph) - 1}
-        for number in reversed(range(len(graph))):
-            op, inputs, _ = graph[number]
-            if number in reached and not (isinstance(op, Elementwise) and op.sign != "kept"):
-                reached.update(inputs)
-        return [graph[number] for number in sorted(reached)]
+    def _signs(self) -> tuple[list[int], str | None]:
+        return self.expression.memo(_signs, lambda: _signs(self.expression.build(frozenset())))
 
     def _evaluate(self, x: ArrayLike, usual_exponent: float = 0.0) -> UnitScaled:
         rows, batch = self.check_rows(x)
@@ -234,3 +226,21 @@ class Circuit(nn.Module):
         (values,) = evaluate([self.expression], self.storage, rows, usual_exponent)
         shape = (*batch, self.num_outputs) if self.num_outputs > 1 else batch
         return values.move(lambda tensor: tensor.expand(len(rows), -1).reshape(shape))
+
+
+def _signs(graph: Graph) -> tuple[list[int], str | None]:
+    """Return the stores whose signs can reach the output, and in words any other sign that can."""
+    reached, stores, fault = {len(graph) - 1}, set(), None
+    for number, (op, inputs, variable) in reversed(list(enumerate(graph))):
+        if number not in reached:
+            continue
+        if isinstance(op, Weight):
+            stores.add(op.store)
+        elif isinstance(op, Density):
+            for family in [family for family in op.families if not family.is_non_negative]:
+                fault = f"the {family.name} functions of variable {variable} change sign"
+        elif isinstance(op, Elementwise) and op.sign != "kept":
+            fault = "it holds a logarithm" if op.sign == "any" else fault
+            continue
+        reached.update(inputs)
+    return sorted(stores), fault

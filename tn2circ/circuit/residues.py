@@ -6,7 +6,8 @@ in all residues with a chance of 2^-48.
 
 import collections
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,13 +15,24 @@ from torch import Tensor
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.terms import constants
 from tn2circ.errors import TooLargeError
-from tn2circ.graph.nodes import Add, Einsum, Graph, Node, operands_of
+from tn2circ.graph.nodes import (
+    Add,
+    Einsum,
+    Elementwise,
+    Graph,
+    Identity,
+    Node,
+    Ones,
+    Weight,
+    operands_of,
+)
 from tn2circ.limits import check_size
 from tn2circ.scaled import Numbers, contraction_path, lift
 from tn2circ.scaled.per_unit import finite
 
 _PRIMES = (65519, 65479, 65447)  # each is 3 modulo 4, so that complex residues are a field too
 _MAX_TERMS = 2**22  # of one sum, for float64 to hold it exactly
+_STACK_SIZE, _MAX_STACKS = 2**14, 64
 
 
 def residues(
@@ -28,10 +40,31 @@ def residues(
 ) -> Tensor:
     """Return the outputs as (prime, 1, unit), given whole numbers for any indicators.
 
-    Only sums and products are exact. Other operations count by their rounded values.
+    The snapshot is on the CPU. Only sums and products are exact: other operations count by their
+    rounded values.
     """
     constant, values = constants(graph, snapshot), dict[int, Tensor]()
     dtype = torch.complex128 if snapshot.dtype.is_complex else torch.float64
+
+    @functools.lru_cache(_MAX_STACKS)
+    def stack(weight: Weight, functions: tuple[Elementwise, ...], start: int, stop: int) -> Tensor:
+        numbers = lift(snapshot.stack(weight)[start:stop].to(snapshot.dtype))
+        for function in reversed(functions):
+            numbers = function.at(numbers)
+        return _of_floats(numbers).to(dtype).view(len(_PRIMES), -1, weight.num_units)
+
+    def convert(number: int) -> Tensor:
+        functions, node = list[Elementwise](), graph[number]
+        while isinstance(node.op, Elementwise):
+            functions.append(node.op)
+            node = graph[node.inputs[0]]
+        if isinstance(node.op, Weight):  # small matrices are converted together
+            count = max(1, _STACK_SIZE // node.op.num_units)
+            start = node.index // count * count
+            return stack(node.op, (*functions,), start, start + count)[:, node.index - start, None]
+        is_leaf = graph[number].variable is not None
+        return _of_floats(leaf(node) if leaf and is_leaf else constant(number)).to(dtype)
+
     needed, known = {len(graph) - 1}, dict[Node, Tensor]()
     uses = collections.Counter[int]()
     for number in reversed(range(len(graph))):
@@ -45,15 +78,21 @@ def residues(
         elif isinstance(node.op, Einsum):
             values[number] = _contract(node, values)
         else:
-            if node not in known:
-                numbers = leaf(node) if leaf and node.variable is not None else constant(number)
-                known[node] = _of_floats(numbers).to(dtype)
-            values[number] = known[node]
+            values[number] = known[node] if node in known else convert(number)
+            if type(node.op) in (Ones, Identity):
+                known[node] = values[number]
             continue
         uses.subtract(node.inputs)
         for k in {k for k in node.inputs if not uses[k]}:
             del values[k]
     return values[len(graph) - 1]
+
+
+def is_count(values: Tensor, factors: Iterable[int]) -> bool:
+    """Return whether residues are those of a product of whole numbers."""
+    powers = collections.Counter(factors).items()
+    count = [math.prod(pow(base, n, prime) for base, n in powers) % prime for prime in _PRIMES]
+    return not reduced(values - values.new_tensor(count).view(-1, 1, 1)).any()
 
 
 def reduced(values: Tensor) -> Tensor:
@@ -83,7 +122,7 @@ def _contract(node: Node, values: dict[int, Tensor]) -> Tensor:
 
 
 def _of_floats(numbers: Numbers) -> Tensor:
-    scaled = lift(numbers).move(lambda tensor: tensor.cpu().reshape(1, 1, -1))
+    scaled = lift(numbers).move(lambda tensor: tensor.reshape(1, 1, -1))
     (primes, powers), mantissa = _tables(), scaled.mantissa
 
     def convert(part: Tensor) -> Tensor:

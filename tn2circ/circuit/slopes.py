@@ -3,15 +3,17 @@
 A query takes that slope after it has integrated, where products may be regrouped freely.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from tn2circ.graph.expressions import Expression
-from tn2circ.graph.narrowing import narrow
+from tn2circ.graph.narrowing import MAX_ALIKE, narrow
 from tn2circ.graph.nodes import (
     Add,
+    Concat,
     Einsum,
     Elementwise,
     Graph,
@@ -26,6 +28,7 @@ from tn2circ.graph.nodes import (
 )
 from tn2circ.graph.powers import map_weights
 from tn2circ.graph.scopes import Scopes
+from tn2circ.graph.transfers import balanced
 from tn2circ.limits import check_size
 from tn2circ.scaled import UnitScaled
 
@@ -73,12 +76,17 @@ class Varied(Expression):
 
 
 class Slope(Expression):
+    """An integral over all variables and its derivative, as two outputs."""
+
     def __init__(self, operand: Expression) -> None:
         self._follow(operand)
-        self.is_mass = False
+        self.is_mass, self.num_outputs = False, 2
 
     def build(self, within: frozenset[int] | None) -> Graph:
-        return _differentiate(self.operand.build(within), within)
+        # First, because a derivative's two messages make no chain.
+        graph = balanced(self.operand.build(within), lambda _: False)
+        nodes, slope = _differentiate(graph, within)
+        return prune(nodes, append(nodes, Node(Concat((1, 1)), (len(graph) - 1, slope))))
 
 
 class Logarithm(Expression):
@@ -89,7 +97,8 @@ class Logarithm(Expression):
         self.is_mass, self.powers = False, (0,) * len(operand.powers)
 
     def build(self, within: frozenset[int] | None) -> Graph:
-        return _differentiate(_vary(self.operand.build(within), 0, self.operand.powers), within)
+        graph = _vary(self.operand.build(within), 0, self.operand.powers)
+        return prune(*_differentiate(graph, within))
 
 
 def scaled_by(graph: Graph, powers: tuple[float, ...]) -> list[Node]:
@@ -102,15 +111,24 @@ def _vary(graph: Graph, exponent: float, powers: tuple[float, ...]) -> Graph:
     return map_weights(scaled_by(graph, powers), lambda k, n: _Moving(k * exponent, n, k))
 
 
-def _differentiate(graph: Graph, within: frozenset[int] | None) -> Graph:
-    """Return the derivative by the moving exponents. It keeps the splits of `within`."""
+def _differentiate(graph: Graph, within: frozenset[int] | None) -> tuple[list[Node], int]:
+    """Return the graph with its derivative by the moving exponents, and the latter's number.
+
+    It keeps the splits of `within`.
+    """
     nodes, scopes, slopes = list(graph), Scopes(graph, within), dict[int, int]()
+
+    @functools.cache
+    def split(op: _Moving) -> tuple[Power, Log]:
+        return Power(op.exponent, op.num_units), Log(op.exponent, op.num_units, op.rate)
 
     def record(number: int) -> int:
         op, inputs, _ = nodes[number]
         terms = [slopes[k] for k in inputs if k in slopes]
         if isinstance(op, Einsum):
-            check_size("This logarithm", [len(terms), len(inputs)], 512, "Use narrower products.")
+            if len(terms) > MAX_ALIKE:
+                shape = len(terms), len(inputs)
+                check_size("This logarithm", shape, 512, "Use narrower products.")
             terms = [
                 append(nodes, Node(op, (*inputs[:position], slopes[k], *inputs[position + 1 :])))
                 for position, k in enumerate(inputs)
@@ -124,15 +142,15 @@ def _differentiate(graph: Graph, within: frozenset[int] | None) -> Graph:
 
     for number, node in enumerate(graph):
         if isinstance(op := node.op, _Moving):
-            nodes[number] = node._replace(op=Power(op.exponent, op.num_units))
-            slope = node._replace(op=Log(op.exponent, op.num_units, op.rate))
-            slopes[number] = append(nodes, slope)
+            value, slope = split(op)
+            nodes[number] = Node(value, node.inputs)
+            slopes[number] = append(nodes, Node(slope, node.inputs))
             continue
-        if isinstance(op, Einsum):  # each operand makes a term, so there should be few
+        if isinstance(op, Einsum) and len(node.inputs) > MAX_ALIKE:  # each makes a term
             operands = operands_of(node)
             free = [operand for operand in operands if not scopes[operand.node]]
             free = narrow(free, op.sizes, lambda part: record(append(nodes, part)))
             kept = [operand for operand in operands if scopes[operand.node]]
             nodes[number] = einsum_node(kept + free, op.output, op.sizes)
         record(number)
-    return prune(nodes, slopes[len(graph) - 1])
+    return nodes, slopes[len(graph) - 1]

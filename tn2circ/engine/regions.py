@@ -6,6 +6,7 @@ determinism all read this form, and so work on any structured circuit.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -47,11 +48,17 @@ class _Block(NamedTuple):
     weight: Numbers | None
 
 
-def find_regions(
-    graph: Graph, scopes: Scopes, snapshot: Snapshot, value: Constants | None = None
-) -> list[Region]:
+def find_regions(graph: Graph, scopes: Scopes, snapshot: Snapshot) -> list[Region]:
     """Return the regions of a structured graph that has variables, the root last."""
-    return _Merger(graph, scopes, snapshot, value or constants(graph, snapshot)).regions
+    regions = dict(each_region(graph, scopes, snapshot, constants(graph, snapshot)))
+    return [regions[number] for number in range(len(regions))]
+
+
+def each_region(
+    graph: Graph, scopes: Scopes, snapshot: Snapshot, value: Constants
+) -> Iterator[tuple[int, Region]]:
+    """Yield those regions and their numbers, each after its children, given the constants."""
+    return iter(_Merger(graph, scopes, snapshot, value))
 
 
 class _Merger:
@@ -59,6 +66,9 @@ class _Merger:
         self.graph, self.scopes, self.snapshot, self.value = graph, scopes, snapshot, value
         self.regions: list[Region] = []
         self._places: dict[int, tuple[int, int]] = {}  # a node's region, and its first unit there
+
+    def __iter__(self) -> Iterator[tuple[int, Region]]:
+        graph, scopes, snapshot = self.graph, self.scopes, self.snapshot
         root = len(graph) - 1
         members: dict[Scope, list[int]] = defaultdict(list)
         self._exported = {root}
@@ -66,18 +76,20 @@ class _Merger:
             if scope:
                 members[scope].append(number)
                 self._exported.update([k for k in node.inputs if scopes[k] != scope])
-        if len(members) == 1 and isinstance(graph[root].op, Einsum):
+        groups = [members[scope] for scope in sorted(members, key=size)]
+        if len(groups) == 1 and isinstance(graph[root].op, Einsum):
             # A CP or Tucker tensor of one mode keeps its factor apart from its weights.
-            *below, _ = members.pop(scopes[root])
             self._exported.update(graph[root].inputs)
-            self._merge(below)
-            self._merge([root])
+            groups = [groups[0][:-1], [root]]
         total = 0  # a contraction's weight is far larger written out, so they can add up
-        for scope in sorted(members, key=size):
-            self._merge(members[scope])
+        for group in groups:
+            self._merge(group)
             if (weight := self.regions[-1].weight) is not None:
                 total += math.prod(weight.shape)
                 check_size("Writing out this circuit's weights", [total], snapshot.dtype.itemsize)
+            # Only now are the children final, because a product may have repeated their units.
+            yield from [(k, self.regions[k]) for k in self.regions[-1].children]
+        yield len(self.regions) - 1, self.regions[-1]
 
     def _merge(self, members: list[int]) -> None:
         graph, blocks = self.graph, dict[int, _Block]()

@@ -1,12 +1,11 @@
 """Rewrites that make a graph cheaper to run, before it is planned."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tn2circ.graph.narrowing import narrow
+from tn2circ.graph.narrowing import MAX_ALIKE, narrow
 from tn2circ.graph.nodes import (
     Add,
     Density,
@@ -23,6 +22,7 @@ from tn2circ.graph.nodes import (
     prune,
     rewrite,
 )
+from tn2circ.graph.transfers import balanced
 from tn2circ.scaled import Labels
 
 _MIN_STATES_TO_PICK = 16  # below this, a product with the one-hot vector beats a copy per row
@@ -71,13 +71,13 @@ class Subcircuit:
     stores: frozenset[int]
 
 
-class Effect(ABC):
+class Effect:
     """An operation that computes itself, for each row, and has no gradient."""
 
     num_units = 1
 
-    @abstractmethod
-    def compute(self, run: Any, inputs: list[Any]) -> Any: ...
+    def compute(self, run: Any, inputs: list[Any]) -> Any:
+        raise NotImplementedError
 
 
 class EachRow(Effect):
@@ -88,7 +88,7 @@ class EachRow(Effect):
 
 
 def reads_rows(node: Node) -> bool:
-    return node.variable is not None or isinstance(node.op, Pick | Joint | Subcircuit | Effect)
+    return isinstance(node.op, (Pick, Joint, Subcircuit, Effect)) or node.variable is not None
 
 
 def is_effect(node: Node) -> bool:
@@ -106,7 +106,7 @@ def simplify(graph: Graph, keeps_indicators: bool, varies: Callable[[Node], bool
     shared: dict[Node, int] = {}  # where weights are tied, many of these are the same
 
     def add(node: Node) -> int:
-        is_varying = varies(node) or any([has_rows[k] for k in node.inputs])
+        is_varying = any(map(has_rows.__getitem__, node.inputs)) or varies(node)
         if not is_varying and (known := shared.setdefault(node, len(nodes))) < len(nodes):
             return known
         has_rows.append(is_varying)
@@ -195,15 +195,17 @@ def simplify(graph: Graph, keeps_indicators: bool, varies: Callable[[Node], bool
             node = Node(op, tuple(terms))
         if not isinstance(op, Einsum):
             return add(node)
-        operands = join(operands_of(node)) if has_densities else operands_of(node)
+        kinds = {type(nodes[k].op) for k in node.inputs}
+        if 1 < len(node.inputs) <= MAX_ALIKE and kinds.isdisjoint((OneHot, Ones, Density)):
+            return add(node)
+        operands = join(operands_of(node)) if Density in kinds else operands_of(node)
         operands = narrow(operands, op.sizes, add)
         if (choice := choose(operands, op.output, op.sizes)) is not None:
             return choice
         operands = drop_ones(gather(operands, op.output, op.sizes), op.output)
         return contract(operands, op.output, op.sizes)
 
-    has_densities = any(isinstance(node.op, Density) for node in graph)
-    root = rewrite(graph, nodes, replace)
+    root = rewrite(balanced(graph, varies), nodes, replace)
     if isinstance(nodes[root].op, Weight):  # a plan's output must be a step of its own
         operands = [Operand(root, (0,)), Operand(add(Node(Ones(1))), ())]
         root = contract(operands, (0,), (nodes[root].op.num_units,))

@@ -121,13 +121,14 @@ def spell_out(graph: Graph, scopes: Scopes, number: int, value: Constants, like:
     return Terms(factors, labels, sizes, weight)
 
 
-def spelled_size(graph: Graph, scopes: Scopes) -> int:
-    """Return the number of entries in the weights that `spell_out` would give for all nodes."""
-    total = 0
-    for node, scope in zip(graph, scopes, strict=True):
-        if scope and isinstance(op := node.op, Einsum):
-            factors = [operand for operand in operands_of(node) if scopes[operand.node]]
-            if (labels := joint_labels(factors)) != op.output or len(factors) < len(node.inputs):
+def spelled_size(graph: Graph, scopes: Scopes, counts_stored: bool = True) -> int:
+    """Return the entries of all weights that `spell_out` gives, or only of those that it makes."""
+    total, free = 0, [[]] if counts_stored else [[], [Weight]]
+    for (op, inputs, _), scope in zip(graph, scopes, strict=True):
+        if scope and isinstance(op, Einsum):
+            weights = [type(graph[k].op) for k in inputs if not scopes[k]]
+            labels = {j for k, own in zip(inputs, op.inputs, strict=True) if scopes[k] for j in own}
+            if weights not in free or not (weights or labels == set(op.output)):
                 total += math.prod([op.sizes[k] for k in labels]) * op.num_units
     return total
 

@@ -1,16 +1,16 @@
 """The parts of a graph that are chains: each node a weight, a discrete leaf and the one before."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 from tn2circ.graph.nodes import (
     Einsum,
     Graph,
     Node,
     OneHot,
-    Operand,
     Weight,
     append,
-    operands_of,
+    long_labels,
     prune,
     rewrite,
 )
@@ -18,6 +18,7 @@ from tn2circ.graph.nodes import (
 _MAX_INFLATION = 8  # of the parameters, when tables are multiplied into cores
 # Tied cores are copied for each site, which is worth it only if they are few or small.
 _MAX_UNTIED, _MAX_UNTIED_CORE = 2**22, 2**13
+_NO_LEAF = Node(OneHot(1)), None
 
 
 class Site(NamedTuple):
@@ -86,37 +87,45 @@ def merge_hidden(graph: Graph) -> tuple[Graph, dict[int, int]]:
 
 
 def _site(graph: Graph, node: Node) -> Site | None:
-    op, operands = node.op, operands_of(node)
-    weights = [operand for operand in operands if type(graph[operand.node].op) is Weight]
-    factors = [operand for operand in operands if operand not in weights]
-    if len(weights) != 1 or not factors or any(op.conjugated):
+    inputs = node.inputs
+    kinds: tuple[Any, ...] = tuple([type(graph[k].op) for k in inputs])
+    leaves = [_leaf(graph, k) for k in inputs]
+    if (roles := _roles(node.op, kinds, tuple(map(bool, leaves)))) is None:
+        return None
+    (weight, own, before), weight_axes, leaf_axis, left, right = roles
+    indicator, table = [*leaves, None][own] or _NO_LEAF
+    shape, previous = (left, indicator.op.num_units, right), inputs[before] if before >= 0 else -1
+    return Site(
+        graph[inputs[weight]], table, weight_axes, leaf_axis, shape, indicator.index, previous
+    )
+
+
+@functools.lru_cache(4096)
+def _roles(
+    op: Einsum, kinds: tuple[type, ...], are_leaves: tuple[bool, ...]
+) -> tuple[tuple[int, int, int], str, str, int, int] | None:
+    """Return the positions of the weight, leaf and prefix, or -1; both axes; and both ranks."""
+    factors = [position for position, kind in enumerate(kinds) if kind is not Weight]
+    if len(factors) != len(kinds) - 1 or not factors or any(op.conjugated):
         return None
     # Of two leaves, an indicator can only be this site's; a table can also start the chain.
-    factors.sort(key=lambda o: (type(graph[o.node].op) is OneHot, bool(_leaf(graph, o))))
-    leaf = _leaf(graph, factors[-1])
-    own = factors.pop() if leaf else None
+    factors.sort(key=lambda position: (kinds[position] is OneHot, are_leaves[position]))
+    weight, own = kinds.index(Weight), factors.pop() if are_leaves[factors[-1]] else -1
     if len(factors) > 1:
         return None
-    roles = {"k": own.labels if own else (), "l": factors[0].labels if factors else ()}
-    roles["r"] = op.output
+    before, places = factors[0] if factors else -1, (*op.inputs, ())
     axes, sizes = dict[int, str](), dict[str, int]()
-    for letter, labels in roles.items():
-        if len(long := [label for label in labels if op.sizes[label] > 1]) > 1:
-            return None
-        if long and axes.get(long[0]) == "l":
+    for letter, labels in {"k": places[own], "l": places[before], "r": op.output}.items():
+        if len(long := long_labels(labels, op.sizes)) > 1 or (long and axes.get(long[0]) == "l"):
             return None
         axes.update(dict.fromkeys(long, letter))
         sizes[letter] = op.sizes[long[0]] if long else 1
-    weight_axes = "".join([axes[label] for label in weights[0].labels if label in axes])
-    leaf_axis = next((axes[label] for label in roles["k"] if label in axes), "k")
+    weight_axes = "".join([axes[label] for label in places[weight] if label in axes])
+    leaf_axis = next((axes[label] for label in places[own] if label in axes), "k")
     if set(weight_axes) != set(axes.values()):
         return None
     weight_axes = _with_unit_axes(weight_axes, leaf_axis)
-    indicator, table = leaf or (Node(OneHot(1)), None)
-    shape = (sizes["l"], indicator.op.num_units, sizes["r"])
-    previous = factors[0].node if factors else -1
-    weight = graph[weights[0].node]
-    return Site(weight, table, weight_axes, leaf_axis, shape, indicator.index, previous)
+    return (weight, own, before), weight_axes, leaf_axis, sizes["l"], sizes["r"]
 
 
 def _with_unit_axes(axes: str, leaf_axis: str) -> str:
@@ -127,9 +136,9 @@ def _with_unit_axes(axes: str, leaf_axis: str) -> str:
     return axes + "".join([letter for letter in usual if letter not in axes])
 
 
-def _leaf(graph: Graph, operand: Operand) -> tuple[Node, Node | None] | None:
+def _leaf(graph: Graph, number: int) -> tuple[Node, Node | None] | None:
     """Return the indicator of an observed leaf, and its table (state, unit) if it has one."""
-    node, table = graph[operand.node], None
+    node, table = graph[number], None
     if type(op := node.op) is Einsum and op.inputs == ((0,), (0, 1)) and op.output == (1,):
         node, table = (graph[k] for k in node.inputs)
         if type(table.op) is not Weight or any(op.conjugated):

@@ -214,7 +214,7 @@ class Square(Expression):
         self.hidden, self.is_mass = {}, True
 
     def build(self, within: frozenset[int] | None) -> Graph:
-        graph = product.square(self.operand.build(within), within)
+        graph = product.square(self.operand.graph_within(within), within)
         return _integrate_all(graph, self.operand.hidden)
 
 
@@ -251,8 +251,8 @@ class Integral(Expression):
         self.num_states = {k: n for k, n in operand.num_states.items() if k not in variables}
 
     def build(self, within: frozenset[int] | None) -> Graph:
-        graph = self.operand.build(None if within is None else within | self.variables)
-        return _integrate_all(graph, self.variables)
+        within = within | self.variables if within is not None and self.num_states else None
+        return _integrate_all(self.operand.graph_within(within), self.variables)
 
 
 class Marginal(Expression):
@@ -306,8 +306,8 @@ def renumber(graph: Graph, num_stores: int, num_hidden: int) -> Graph:
     move = functools.cache(lambda op: replace(op, store=op.store + num_stores))
 
     def moved(node: Node) -> Node:
-        if isinstance(node.op, Weight | Scale):
-            return node._replace(op=move(node.op))
+        if isinstance(node.op, (Weight, Scale)):
+            return Node(move(node.op), (), node.index)
         is_hidden = isinstance(node.op, OneHot) and node.index < 0
         return node._replace(index=node.index - num_hidden) if is_hidden else node
 
@@ -320,8 +320,13 @@ def _integrate_all(graph: Graph, variables: Collection[int]) -> Graph:
     return [_integrate(node) if node.variable in variables else node for node in graph]
 
 
+@functools.lru_cache(1024)
+def _ones(num_units: int) -> Node:
+    return Node(Ones(num_units))
+
+
 def _integrate(leaf: Node) -> Node:
     if isinstance(leaf.op, OneHot):
-        return Node(Ones(leaf.op.num_units))
+        return _ones(leaf.op.num_units)
     assert isinstance(leaf.op, Density)
     return Node(replace(leaf.op, is_integrated=True), leaf.inputs)

@@ -22,6 +22,7 @@ from tn2circ.graph.nodes import (
     Operand,
     append,
     einsum_node,
+    has_variables,
     operands_of,
     prune,
 )
@@ -50,9 +51,7 @@ def insert(density: Graph, operators: Mapping[int, tuple[Node, Slots]]) -> Inser
     nodes = [
         n if n.variable is None else Node(Identity(math.isqrt(n.op.num_units))) for n in density
     ]
-    has_sites: list[bool] = []
-    for node in density:
-        has_sites.append(node.variable is not None or any([has_sites[k] for k in node.inputs]))
+    has_sites = has_variables(density)
 
     def join(parts: Sequence[int], adds: bool, after: Sequence[int] = ()) -> int:
         widths = tuple([nodes[k].op.num_units for k in parts])

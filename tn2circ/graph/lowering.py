@@ -23,6 +23,9 @@ from tn2circ.layers import Array, Contraction, Hadamard, Kronecker, Layer, Sum
 from tn2circ.leaves import ContinuousLeaf, Hidden, Leaf
 from tn2circ.leaves.table import FormulaLeaf
 
+# A long chain has few different operations, which are shared.
+_weight, _one_hot = functools.lru_cache(1024)(Weight), functools.lru_cache(1024)(OneHot)
+
 
 class Group(NamedTuple):
     """Matrices of one shape, to be stored side by side."""
@@ -68,18 +71,15 @@ class Lowering:
 
     def _fuse(self, layer: Layer, block: tuple[Array, int] | None) -> Generator[Layer, int, int]:
         """Add the node of a layer times a block of a weight, or of a bare product."""
-        factors = layer.inputs if isinstance(layer, Hadamard | Kronecker) else (layer,)
+        factors = layer.inputs if isinstance(layer, (Hadamard, Kronecker)) else (layer,)
         inputs = []
         for factor in factors:
             inputs.append((yield factor))
         num_outputs = 0
         if block:
             weight, start = block
-            inputs.append(
-                self._weight(
-                    weight, weight.values.T, start, start + layer.num_units, is_flipped=True
-                )
-            )
+            rows = start, start + layer.num_units
+            inputs.append(self._weight(weight, weight.values.T, *rows, is_flipped=True))
             num_outputs = weight.values.shape[0]
         widths = tuple([factor.num_units for factor in factors])
         op = _product(isinstance(layer, Hadamard), widths, num_outputs)
@@ -91,31 +91,27 @@ class Lowering:
             if isinstance(part, Layer):
                 inputs.append((yield part))
             else:
-                values = part.values
-                matrix = (
-                    values if values.ndim == 2 else values.reshape(-1, *values.shape[-1:] or [1])
-                )
+                matrix = part.values.reshape(-1, *part.values.shape[-1:] or [1])
                 inputs.append(self._weight(part, matrix, 0, len(matrix)))
         op = Einsum((*layer.labels,), layer.output, layer.sizes, (False,) * len(inputs))
         return append(self.graph, Node(op, tuple(inputs)))
 
     def _leaf(self, leaf: Leaf) -> Node:
+        if isinstance(leaf, FormulaLeaf):
+            count = leaf.family.num_states
+        else:
+            count = len(leaf.values.values) if leaf.values else leaf.num_units
         if isinstance(leaf, ContinuousLeaf):
             declare(self.num_states, leaf.variable, 0)
             node = Node(Density((leaf.family,)), self._parameters(leaf.parameters), leaf.variable)
-        elif isinstance(leaf, FormulaLeaf):
-            node = self._indicator(leaf.variable, leaf.family.num_states)
         else:
-            node = self._indicator(
-                leaf.variable, len(leaf.values.values) if leaf.values else leaf.num_units
-            )
+            node = self._indicator(leaf.variable, count)
         if not (leaf.values or isinstance(leaf, FormulaLeaf)):
             return node
-        functions, count = append(self.graph, node), node.op.num_units
+        functions = append(self.graph, node)
         if isinstance(leaf, FormulaLeaf):
-            table = append(
-                self.graph, Node(Tabulated(leaf.family), self._parameters(leaf.parameters))
-            )
+            parameters = self._parameters(leaf.parameters)
+            table = append(self.graph, Node(Tabulated(leaf.family), parameters))
         elif leaf.values:
             table = self._weight(leaf.values, leaf.values.values, 0, count)
         return Node(_product(False, (count,), leaf.num_units), (functions, table))
@@ -127,7 +123,7 @@ class Lowering:
 
     def _indicator(self, variable: int, num_states: int) -> Node:
         declare(self.num_states, variable, num_states)
-        return Node(OneHot(num_states), (), variable)
+        return Node(_one_hot(num_states), (), variable)
 
     def _weight(
         self,
@@ -149,7 +145,7 @@ class Lowering:
             self.groups[number].matrices.append(matrix)
             self.groups[number].arrays.append(array)
         number, index, was_flipped = self._stored[key]
-        op = Weight(0, number, start, stop, matrix.shape[1], is_flipped != was_flipped)
+        op = _weight(0, number, start, stop, matrix.shape[1], is_flipped != was_flipped)
         return append(self.graph, Node(op, (), index))
 
     def _is_unchanged(self, array: Array, group: int, index: int) -> bool:

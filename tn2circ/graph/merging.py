@@ -9,44 +9,29 @@ from typing import Literal, TypeAlias
 from tn2circ.graph.nodes import (
     Einsum,
     Graph,
-    Identity,
     Node,
-    Ones,
     Operand,
-    append,
     einsum_node,
+    has_variables,
     joint_labels,
     operands_of,
     prune,
 )
-from tn2circ.graph.scopes import Scopes
+from tn2circ.graph.transfers import matrix_of, times
 
 Merging: TypeAlias = Literal["none", "up", "down"]
 
 
 def merge(graph: Graph, merging: Merging) -> list[Node]:
     """Return an equal graph whose layers of one input have joined the layer above, or below."""
-    scopes, nodes = Scopes(graph), list(graph)
+    varies, nodes = has_variables(graph), list(graph)
 
     def factors(node: Node) -> list[Operand]:
         operands = operands_of(node) if isinstance(node.op, Einsum) else []
-        return [o for o in operands if o.node < len(graph) and scopes[o.node]]
+        return [o for o in operands if o.node < len(graph) and varies[o.node]]
 
     def matrix(node: Node) -> int:
-        """Return the node of an einsum's weight, (joint labels of its factors, output)."""
-        own, sizes, output = factors(node), list(node.op.sizes), list(node.op.output)
-        labels, parts = joint_labels(own), [o for o in operands_of(node) if o not in own]
-        for position, label in enumerate(node.op.output):
-            if label in labels:  # it passes through, and so needs a copy
-                output[position] = len(sizes)
-                sizes.append(sizes[label])
-                copy = append(nodes, Node(Identity(sizes[label])))
-                parts.append(Operand(copy, (label, output[position])))
-        for label in set(labels).difference(joint_labels(parts)):
-            parts.append(Operand(append(nodes, Node(Ones(sizes[label]))), (label,)))
-        if parts == [Operand(parts[0].node, (*labels, *output))]:
-            return parts[0].node
-        return append(nodes, einsum_node(parts, (*labels, *output), sizes))
+        return matrix_of(nodes, node, factors(node))
 
     def weighted(node: Node, weight: int, width: int) -> Node:
         """Return the factors of an einsum under another weight."""
@@ -59,10 +44,7 @@ def merge(graph: Graph, merging: Merging) -> list[Node]:
             continue
         width, below = node.op.num_units, nodes[own[0].node]
         if len(own) == 1 and factors(below) and (merging == "down" or number == len(graph) - 1):
-            inner = below.op.num_units
-            terms = nodes[first := matrix(below)].op.num_units // inner
-            pair = [Operand(first, (0, 1)), Operand(matrix(node), (1, 2))]
-            product = append(nodes, einsum_node(pair, (0, 2), (terms, inner, width)))
+            product = times(nodes, matrix(below), matrix(node), below.op.num_units)
             nodes[number] = weighted(below, product, width)
             continue
         operands, sizes = operands_of(node), list(node.op.sizes)

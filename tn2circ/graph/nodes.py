@@ -5,8 +5,8 @@ scope, and a sum fused with the product under it is one `Einsum`. Nodes with
 equal operations can be computed together.
 """
 
+import functools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
@@ -61,7 +61,7 @@ class Scale:
     num_units: ClassVar[int] = 1
 
 
-class Elementwise(ABC):
+class Elementwise:
     """A function of each unit of an input without variables.
 
     Attributes:
@@ -73,12 +73,12 @@ class Elementwise(ABC):
     is_holomorphic: ClassVar[bool] = False
     sign: ClassVar[Literal["non-negative", "kept", "any"]] = "non-negative"
 
-    @abstractmethod
-    def at(self, base: UnitScaled) -> UnitScaled: ...
+    def at(self, base: UnitScaled) -> UnitScaled:
+        raise NotImplementedError
 
-    @abstractmethod
     def gradient(self, base: UnitScaled) -> UnitScaled:
         """Return the factor that takes an adjoint of the values to one of `base`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,8 +196,8 @@ class Node(NamedTuple):
     @property
     def variable(self) -> int | None:
         """The variable that this node reads, if it is a leaf."""
-        op = self.op
-        is_leaf = isinstance(op, OneHot) or (isinstance(op, Density) and not op.is_integrated)
+        kind = type(self.op)
+        is_leaf = kind is OneHot or (kind is Density and not self.op.is_integrated)
         return self.index if is_leaf else None
 
 
@@ -212,13 +212,17 @@ class Operand(NamedTuple):
     is_conjugated: bool = False
 
 
+# A long chain has few different operations. Shared, they are made, and compared, much faster.
+_einsum = functools.lru_cache(4096)(Einsum)
+
+
 def operands_of(node: Node) -> list[Operand]:
     return list(map(Operand, node.inputs, node.op.inputs, node.op.conjugated))
 
 
 def einsum_node(operands: Sequence[Operand], output: Labels, sizes: Sequence[int]) -> Node:
     nodes, labels, conjugated = zip(*operands, strict=True)
-    return Node(Einsum(labels, output, tuple(sizes), conjugated), nodes)
+    return Node(_einsum(labels, output, tuple(sizes), conjugated), nodes)
 
 
 def long_labels(labels: Iterable[int], sizes: Sequence[int]) -> Labels:
@@ -228,7 +232,7 @@ def long_labels(labels: Iterable[int], sizes: Sequence[int]) -> Labels:
 
 def joint_labels(operands: Sequence[Operand]) -> Labels:
     """Return the labels of all operands, each once, in order."""
-    return tuple(dict.fromkeys(label for operand in operands for label in operand.labels))
+    return tuple({label: None for operand in operands for label in operand.labels})
 
 
 def group(operands: Sequence[Operand], sizes: Labels) -> tuple[Node, Labels]:
@@ -256,8 +260,10 @@ def rewrite(graph: Graph, nodes: list[Node], replace: Callable[[int, Node], Node
     append other nodes, and returns the node to append, or the number of one that stands for it.
     """
     numbers: list[int] = []
-    for number, (op, inputs, index) in enumerate(graph):
-        new = replace(number, Node(op, tuple([numbers[k] for k in inputs]), index))
+    for number, node in enumerate(graph):
+        if node.inputs:
+            node = Node(node.op, tuple(map(numbers.__getitem__, node.inputs)), node.index)
+        new = replace(number, node)
         numbers.append(append(nodes, new) if isinstance(new, Node) else new)
     return numbers[-1]
 
@@ -268,14 +274,32 @@ def prune(nodes: Graph, root: int, priority: Callable[[int], int] | None = None)
     numbers: dict[int, int] = {}
     stack = [root]
     while stack:
-        node = nodes[stack[-1]]
-        if missing := [k for k in node.inputs if k not in numbers]:
-            missing.reverse()
-            stack += sorted(missing, key=priority) if priority else missing
-        elif (done := stack.pop()) not in numbers:
-            inputs = tuple([numbers[k] for k in node.inputs])
-            numbers[done] = append(kept, Node(node.op, inputs, node.index))
+        if (number := stack.pop()) < 0:  # its inputs are done
+            op, inputs, index = nodes[~number]
+            numbers[~number] = len(kept)
+            kept.append(Node(op, tuple(map(numbers.__getitem__, inputs)), index))
+        elif number in numbers:
+            continue
+        elif inputs := nodes[number].inputs:
+            stack.append(~number)
+            last_first = inputs[::-1]
+            stack += sorted(last_first, key=priority) if priority else last_first
+        else:
+            numbers[number] = len(kept)
+            kept.append(nodes[number])
     return kept
+
+
+def reaches(graph: Graph, is_wanted: Callable[[Node], bool]) -> list[bool]:
+    """Return for each node whether it, or any node below it, is wanted."""
+    found: list[bool] = []
+    for node in graph:
+        found.append(any(map(found.__getitem__, node.inputs)) or is_wanted(node))
+    return found
+
+
+def has_variables(graph: Graph) -> list[bool]:
+    return reaches(graph, lambda node: node.variable is not None)
 
 
 def recurse(function: Callable[[Any], Generator[Any, int, int]], argument: Hashable) -> int:

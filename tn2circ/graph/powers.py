@@ -14,9 +14,9 @@ from tn2circ.graph.nodes import (
     Node,
     Power,
     append,
+    has_variables,
     prune,
 )
-from tn2circ.graph.scopes import Scopes
 from tn2circ.scaled import UnitScaled
 
 
@@ -70,7 +70,9 @@ def map_weights(graph: Graph, function: Callable[[float, int], Elementwise]) -> 
 
     `function` makes the operation, given the exponent of a power that it replaces and a width.
     """
-    scopes, nodes = Scopes(graph), list(graph)
+    varies, nodes = has_variables(graph), list(graph)
+
+    function = functools.cache(function)
 
     @functools.cache  # a tied weight is mapped once
     def apply(node: Node) -> int:
@@ -81,7 +83,7 @@ def map_weights(graph: Graph, function: Callable[[float, int], Elementwise]) -> 
         return append(nodes, Node(op, (number,)))
 
     for number, node in enumerate(graph):
-        if scopes[number] and isinstance(node.op, Einsum):
-            inputs = tuple([k if scopes[k] else apply(graph[k]) for k in node.inputs])
-            nodes[number] = node._replace(inputs=inputs)
-    return prune(nodes, len(graph) - 1 if scopes[-1] else apply(graph[-1]))
+        if varies[number] and isinstance(node.op, Einsum):
+            inputs = tuple([k if varies[k] else apply(graph[k]) for k in node.inputs])
+            nodes[number] = Node(node.op, inputs)
+    return prune(nodes, len(graph) - 1 if varies[-1] else apply(graph[-1]))

@@ -82,7 +82,10 @@ def _merge_labels(
     if any(kept in labels and copy in labels for labels in places):
         return None
     output, *renamed = (tuple([kept if k == copy else k for k in labels]) for labels in places)
-    return [o._replace(labels=labels) for o, labels in zip(operands, renamed, strict=True)], output
+    operands = [
+        Operand(o.node, axes, o.is_conjugated) for o, axes in zip(operands, renamed, strict=True)
+    ]
+    return operands, output
 
 
 class _Product:
@@ -93,6 +96,7 @@ class _Product:
     ) -> None:
         self.nodes, self.scopes = nodes, dict(enumerate(scopes))
         self.sides, self.conjugates = sides, conjugates
+        self._is_aligned = sides[0].is_ordered_like(sides[1])
         self._groups: dict[Node, int] = {}
 
     def pair(self, pair: Pair) -> Generator[Pair, int, int]:
@@ -111,7 +115,7 @@ class _Product:
         left, left_output, left_sizes = self._open(u, whole[0])
         right, right_output, right_sizes = self._open(v, whole[1])
         offset, sizes = len(left_sizes), left_sizes + right_sizes
-        right = [o._replace(labels=tuple([k + offset for k in o.labels])) for o in right]
+        right = [Operand(k, tuple([j + offset for j in axes]), flag) for k, axes, flag in right]
         output = left_output + tuple([k + offset for k in right_output])
 
         operands, copies = [], []
@@ -133,9 +137,9 @@ class _Product:
 
     def _stays_whole(self, own: int, other: int, side: int) -> bool:
         """Return whether a node can pass unopened, so that its inner labels widen nothing."""
+        if self.conjugates or (self._is_aligned and self.scopes[own] == self.scopes[other] != ()):
+            return False  # a square pairs only equal scopes
         count, others = size(self.scopes[own]), size(self.scopes[other])
-        if self.conjugates:  # a square pairs only equal scopes
-            return False
         if count == 0 or not self._overlap(*((other, own) if side else (own, other))):
             return count <= 1  # else its splits stay at the root, where any tree can refine them
         if count >= others:
@@ -181,19 +185,18 @@ class _Product:
     ) -> list[tuple[list[Operand], list[Operand]]]:
         """Split the operands into sets that share variables, one side of each a single node."""
         operands = left + right
-        partners: list[set[int]] = [set() for _ in operands]
-        for i, j in self._overlaps(left, right):
-            partners[i].add(len(left) + j)
-            partners[len(left) + j].add(i)
-        sets, done = [], set()
+        partners: list[list[int]] = [[] for _ in operands]
+        for i, j in sorted(self._overlaps(left, right)):
+            partners[i].append(len(left) + j)
+            partners[len(left) + j].append(i)
+        sets = []
         for i, others in enumerate(partners):
-            if len(others) > 1 and any(len(partners[j]) > 1 for j in others):
+            if not others:
+                sets.append(([operands[i]], []) if i < len(left) else ([], [operands[i]]))
+            elif len(others) > 1 and any(len(partners[j]) > 1 for j in others):
                 raise self._incompatible(left, right)
-            if i not in done:
-                members = sorted({i, *others, *(k for j in others for k in partners[j])})
-                done.update(members)
-                lefts = [operands[k] for k in members if k < len(left)]
-                sets.append((lefts, [operands[k] for k in members if k >= len(left)]))
+            elif i < len(left) and i == (own := partners[others[0]])[0]:
+                sets.append(([operands[k] for k in own], [operands[k] for k in others]))
         return sets
 
     def _overlaps(self, left: list[Operand], right: list[Operand]) -> set[Pair]:
@@ -202,8 +205,10 @@ class _Product:
         The largest operand of each side is never listed, so a chain takes linear time.
         """
         scopes = [[self.scopes[o.node] for o in operands] for operands in (left, right)]
-        if self.sides[0] is self.sides[1] and scopes[0] == scopes[1]:  # the usual case in a square
-            return {(i, i) for i, scope in enumerate(scopes[0]) if scope}
+        if self._is_aligned:  # both sides then usually split alike
+            a, b = ({scope: i for i, scope in enumerate(own) if scope} for own in scopes)
+            if a.keys() == b.keys():
+                return {(i, b[scope]) for scope, i in a.items()}
         largest = [max(range(len(s)), key=[*map(size, s)].__getitem__) for s in scopes]
         owners = [
             {k: i for i, scope in enumerate(own) if i != big for k in side.variables(scope)}

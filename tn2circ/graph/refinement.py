@@ -19,7 +19,7 @@ from tn2circ.graph.scopes import Scope, Structure, size
 
 def refine(graph: Graph) -> Graph:
     """Return an equal, structured graph if grouping the inputs of wide products makes one."""
-    if not any([isinstance(node.op, Add) for node in graph]):  # only a sum can mix splits
+    if Add not in {type(node.op) for node in graph}:  # only a sum can mix splits
         return graph
     structure = Structure(graph)
     if structure.integration_fault or not structure.split_fault:

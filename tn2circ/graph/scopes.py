@@ -25,12 +25,16 @@ class Scopes(list[Scope]):
                 position = self._positions.setdefault(variable, len(self._positions))
                 self.append((position, position + 1))
             else:
-                self.append(union([self[k] for k in node.inputs]) if node.inputs else ())
+                self.append(union(map(self.__getitem__, node.inputs)) if node.inputs else ())
         self._variables = list(self._positions)
 
     def variables(self, scope: Scope) -> Iterator[int]:
         for start, stop in zip(scope[::2], scope[1::2], strict=True):
             yield from map(self._variables.__getitem__, range(start, stop))
+
+    def is_ordered_like(self, other: "Scopes") -> bool:
+        """Return whether equal scopes of the two stand for equal variables."""
+        return self._variables == other._variables
 
     def has(self, scope: Scope, variable: int) -> bool:
         return bisect.bisect(scope, self._positions.get(variable, -1)) % 2 == 1
@@ -42,12 +46,17 @@ class Scopes(list[Scope]):
 
 
 def size(scope: Scope) -> int:
-    return sum(scope[1::2]) - sum(scope[::2])
+    return scope[1] - scope[0] if len(scope) == 2 else sum(scope[1::2]) - sum(scope[::2])
 
 
 def union(scopes: Iterable[Scope]) -> Scope:
+    parts = list(filter(None, scopes))
+    if len(parts) < 2:
+        return parts[0] if parts else ()
+    if len(parts) == 2 and parts[0][-1] == parts[1][0]:  # as in any binary tree
+        return parts[0][:-1] + parts[1][1:]
     ends: list[int] = []
-    runs = [run for scope in scopes if scope for run in zip(scope[::2], scope[1::2], strict=True)]
+    runs = [run for scope in parts for run in zip(scope[::2], scope[1::2], strict=True)]
     for start, stop in sorted(runs):
         if ends and start <= ends[-1]:
             ends[-1] = max(ends[-1], stop)

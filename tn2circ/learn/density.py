@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.arrays import ArrayLike
-from tn2circ.engine.chain import may_compile
+from tn2circ.engine.switches import may_compile
 from tn2circ.learn.columns import infer_columns, read_rows
 from tn2circ.learn.fitting import read_seed
 from tn2circ.learn.objective import check_rows

@@ -88,7 +88,7 @@ def itakura_saito(p: Model, q: Model, *, log: bool = False) -> Tensor:
     if not (sums.is_inside(P, Q) and sums.is_inside(Q, P)):
         return sums.result(math.inf)
     log_count, log_ratios = sums.log_sum(support), sums.log_sum({P: 1, Q: -1})
-    log_p, log_q = (sums.mean_log(k, support, log_count) for k in (P, Q))
+    log_p, log_q = (sums.mean_log(k, support) for k in (P, Q))
     top = log_ratios.maximum(log_count).detach()
     count = (log_count - top).exp()
     terms = [(log_ratios - top).exp(), -count * log_p, count * log_q, -count]

@@ -11,8 +11,10 @@ from torch import Tensor
 from tn2circ.arrays import common_dtype
 from tn2circ.circuit import Circuit
 from tn2circ.circuit.calculus import derive, deterministic, find_deterministic, power
-from tn2circ.circuit.residues import reduced, residues
+from tn2circ.circuit.residues import is_count, reduced, residues
 from tn2circ.circuit.slopes import Slope, Varied
+from tn2circ.circuit.zeros import prove
+from tn2circ.engine.store import Snapshot
 from tn2circ.engine.terms import contract
 from tn2circ.errors import IntractableError, TooLargeError, format_variables
 from tn2circ.graph.expressions import Integral, Mass, Product
@@ -21,7 +23,7 @@ from tn2circ.models.evidence import read_evidence
 from tn2circ.models.masses import checked_total
 from tn2circ.models.model import Model
 from tn2circ.models.probabilities import log_table
-from tn2circ.scaled.floats import LN2
+from tn2circ.scaled.per_unit import finite
 
 T = TypeVar("T")
 Exponents = dict[int, float]  # of each model that is a factor, by its position
@@ -62,19 +64,23 @@ class Integrals:
 
         return self._solve(by_circuits, by_table)
 
-    def mean_log(self, which: int, exponents: Exponents, log_sum: Tensor | float = 0.0) -> Tensor:
-        """Return the mean of one model's log under the product of powers, whose sum is given."""
+    def mean_log(self, which: int, exponents: Exponents) -> Tensor:
+        """Return the mean of one model's log under the normalised product of these powers."""
 
         def by_circuits() -> Tensor:
-            slope = derive(Slope, [self._integral(exponents, varied=which)])
-            log_total = self._log_scale(exponents) + log_sum
-            usual = float(round(log_total.item() / LN2))
-            value = contract(slope.expression, slope.storage, usual)[0]
-            factor = (value.exponent * LN2 - log_total).exp()
-            return value.mantissa.real * factor - self._log_total(which)
+            c = derive(Slope, [self._integral(exponents, varied=which)])
+            values = contract(c.expression, c.storage)
+            if values.mantissa[1] == 0:  # its gradient then needs the scale of the total
+                values = contract(c.expression, c.storage, finite(values.exponent[0]).item())
+            total, slope = values[0], values[1]
+            log_total = checked_total(total.log_abs())
+            if exponents == {which: 1}:
+                self._log_totals.setdefault(which, log_total)
+            mean = slope.mantissa.real / total.mantissa.real
+            return mean * (slope.exponent - total.exponent).exp2() - self._log_total(which)
 
         def by_table() -> Tensor:
-            shares = (self._log_terms(exponents) - log_sum).exp()
+            shares = self._log_terms(exponents).softmax(0)
             return shares @ self.log_tables[which].nan_to_num(neginf=0)
 
         return self._solve(by_circuits, by_table)
@@ -82,10 +88,21 @@ class Integrals:
     def is_inside(self, inner: int, outer: int) -> bool:
         """Return whether one model is exactly 0 wherever the other is."""
 
+        def is_everywhere(snapshot: Snapshot) -> bool:
+            count = residues(self._integral({outer: 0}).expression.graph, snapshot)
+            return is_count(count, self._masses[outer].expression.num_states.values())
+
         def by_circuits() -> bool:
-            both = self._integral({inner: 1, outer: 0}), self._integral({inner: 1})
-            within, total = (residues(c.expression.graph, c.snapshot()) for c in both)
-            return not reduced(within - total).any()
+            support = self._form(outer)
+            if prove("everywhere", support.expression, support.storage, is_everywhere):
+                return True
+            within, whole = self._integral({inner: 1, outer: 0}), self._integral({inner: 1})
+
+            def loses_nothing(snapshot: Snapshot) -> bool:  # `inner` has the first stores of both
+                a, b = (residues(c.expression.graph, snapshot) for c in (within, whole))
+                return not reduced(a - b).any()
+
+            return prove("inside", within.expression, within.storage, loses_nothing)
 
         def by_table() -> bool:
             return not (self.log_tables[inner].isfinite() & self.log_tables[outer].isinf()).any()
@@ -134,22 +151,22 @@ class Integrals:
         masses = [derive(Integral, [mass], others) if others else mass for mass in masses]
         return [derive(Mass, [mass]) for mass in masses]
 
+    def _form(self, which: int) -> Circuit:
+        """Return a model's mass as a deterministic circuit."""
+        mass, name = self._masses[which], "pq"[which]
+        if mass.scope != self._models[which].circuit.scope:
+            name = f"the marginal of {format_variables(mass.scope)}"
+        return deterministic(mass, f"For {name}, this query")
+
     def _integral(self, exponents: Exponents, varied: int | None = None) -> Circuit:
         factors = []
         for k, exponent in exponents.items():
-            mass, name = self._masses[k], "pq"[k]
-            if mass.scope != self._models[k].circuit.scope:
-                name = f"the marginal of {format_variables(mass.scope)}"
-            if k != varied and exponent >= 1 and exponent % 1 == 0:
-                factors.append(power(mass, exponent))
-                continue
-            form = [deterministic(mass, f"For {name}, this query")]
-            is_varied = k == varied
-            factors.append(
-                derive(Varied, form, exponent)
-                if is_varied
-                else derive(Raised, form, exponent, False)
-            )
+            if k == varied:
+                factors.append(derive(Varied, [self._form(k)], exponent))
+            elif exponent >= 1 and exponent % 1 == 0:
+                factors.append(power(self._masses[k], exponent))
+            else:
+                factors.append(derive(Raised, [self._form(k)], exponent, False))
         product = derive(Product, factors) if factors[1:] else factors[0]
         return derive(Integral, [product], product.scope)
 
@@ -171,8 +188,9 @@ def check_models(*models: Model) -> None:
                 f"A query takes models, not a {type(model).__name__}. Wrap a circuit or network "
                 "in `Squared` or `Monotone`."
             )
-    first, last = (models[k].circuit.num_states for k in (0, -1))
-    if differing := {variable for variable, _ in first.items() ^ last.items()}:
+    first, last = (models[k].circuit.expression.num_states for k in (0, -1))
+    if first != last:
+        differing = {variable for variable, _ in first.items() ^ last.items()}
         raise ValueError(
             f"p and q differ in the variables {format_variables(differing)}. Give both the same "
             "variables, with the same numbers of states."
