@@ -15,7 +15,7 @@ H100_SHARED_BYTES = 227 * 1024  # for one block
 
 def test_kernels_fit_an_h100_in_full_precision(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    # The largest blocks of each kernel, with masks. A complex chain is a real one of twice the rank.
+    # The largest blocks of each kernel, with masks. Complex cores arrive as real ones.
     command = [sys.executable, "-m", "tests.gpu.sm_90", "27", "64", "300"]
     root = Path(__file__).parents[2]
     output = subprocess.run(command, env=environment, cwd=root, stdout=subprocess.PIPE, check=True)

@@ -84,9 +84,7 @@ class Job:
         size = nominal_rows(len(self._x) if num_rows is None else num_rows)
 
         def make() -> Plan:
-            graph = self._expression.build(frozenset())
-            if self._snapshot.device.type == "cpu":
-                graph = _delegate_chains(graph)
+            graph = _delegate_chains(self._expression.build(frozenset()))
             return Plan(graph, self._snapshot, size, for_posteriors, frozen=self._frozen)
 
         key = self._snapshot.device, size, for_posteriors, self._frozen

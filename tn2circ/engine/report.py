@@ -53,6 +53,8 @@ def describe(job: Job, snapshot: Snapshot, num_rows: int) -> Report:
         work = route.work * num_rows
         if suits_kernels(route.chain.shapes, snapshot, work):
             return _describe_chain(route, "chain kernels", snapshot, num_rows)
+        if isinstance(route, Vectors) and route.chain.suits_padding(snapshot):
+            return _describe_chain(route, "chain in paired spans", snapshot, num_rows)
         if isinstance(route, Vectors) and route.chain.is_short(snapshot):
             return _describe_chain(route, "short chain in numpy", snapshot, num_rows)
     plan = job.plan(num_rows=num_rows)

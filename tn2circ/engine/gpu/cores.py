@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import upload
 from tn2circ.engine.switches import may_use_gpu_kernels
 from tn2circ.errors import require
 from tn2circ.limits import budget
@@ -39,8 +40,7 @@ class PaddedChain:
         self.num_outputs = int(layout[-1, 3]) * (1 + self.is_complex)
         sites = np.flatnonzero(layout[:, 4] >= 0)
         self._layout, self.sites, self.columns = (
-            torch.from_numpy(array).to(flat.device, non_blocking=True)
-            for array in (layout, sites, layout[sites, 4])
+            upload(array, flat.device) for array in (layout, sites, layout[sites, 4])
         )
         span = 1 << ((len(layout) - 1) // _FEW_SPANS).bit_length()
         padding = flat.new_zeros(-len(layout) % span, *self._shape)

@@ -4,9 +4,11 @@ A canonical form would take a QR decomposition for each site in turn. The Gram m
 Z serve instead: given the states so far, a mass is a quadratic form of the row's vector.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import upload
 from tn2circ.engine.gpu import norms
 from tn2circ.engine.gpu.cores import PaddedChain, fused, rescale
 from tn2circ.engine.gpu.norms import Environments
@@ -18,7 +20,7 @@ _FREE_ENTRIES = 2**22  # of a step's product, which takes no longer than the ste
 
 
 def draw(
-    chain: PaddedChain, samples: Tensor, repeats: Tensor | None, generator: torch.Generator | None
+    chain: PaddedChain, samples: Tensor, repeats: np.ndarray, generator: torch.Generator | None
 ) -> bool:
     """Fill the rows of `samples`, and return whether it could.
 
@@ -34,13 +36,13 @@ def draw(
     depth = 0 if kernels else norms.depth_for(cores, _FREE_ENTRIES // len(samples))
     tables, length = chain.memo((draw, depth), lambda: _tables(found, depth)), 2**depth
     places = num_states ** torch.arange(length - 1, -1, -1, device=cores.device)[:, None]
-    repeats = None if repeats is None else repeats.to(cores.device, non_blocking=True)[:, None]
+    divisors = upload(repeats[:, None], cores.device) if (repeats > 1).any() else None
     for rows in chunks(len(samples), 48 * num_sites + 16 * tables[0, 0].numel(), len(samples)):
         count = len(tables) * len(samples[rows])
         levels = 1 - uniform(count, cores.device, generator).view(len(tables), -1)
         codes = kernels.draw(tables, levels) if kernels else _draw(tables, levels, length)
         states = (codes[:, None] // places % num_states).flatten(0, 1)[chain.sites]
-        samples[rows, chain.columns] = (states if repeats is None else states // repeats).T
+        samples[rows, chain.columns] = (states if divisors is None else states // divisors).T
     return True
 
 

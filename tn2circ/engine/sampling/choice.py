@@ -76,8 +76,7 @@ def _fill_on_accelerator(
     chain = (purified_chain_of if expression.hidden else chain_of)(expression, snapshot)
     if not (chain and (padded := chain.padded(snapshot))):
         return False
-    repeats = torch.from_numpy(chain.repeats[chain.variables >= 0]) if expression.hidden else None
-    return gpu.draw(padded, samples, repeats, generator)
+    return gpu.draw(padded, samples, chain.repeats[chain.variables >= 0], generator)
 
 
 def _fill_chain(
