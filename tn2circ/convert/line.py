@@ -38,8 +38,8 @@ class Line:
         for label in network.long(dict.fromkeys([*network.hidden, network.output])):
             self.own[spans.get(label, (0, 0))[0]].append(label)
 
-    def close(self) -> None:
-        """Take the bonds between the two end sites the short way, as a ring does."""
+    def close(self) -> bool:
+        """Take the bonds between the end sites the short way, as a ring does; False if none."""
         network, first, last = self.network, self.tensors[0], self.tensors[-1]
         uses = Counter([k for _, labels in network.tensors for k in labels])
         # With two sites both bonds join the ends, and the closing one comes before the leg.
@@ -50,6 +50,7 @@ class Line:
         copies = {k: network.new_label(network.sizes[k]) for k in network.long(shared)}
         last[:] = [(tensor, tuple([copies.get(k, k) for k in labels])) for tensor, labels in last]
         self.ends = tuple(copies), tuple(copies.values())
+        return bool(copies)
 
     def rank_bits(self) -> list[float]:
         """Return log2 of the rank at each cut, ends included."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from tn2circ.circuit import Circuit
 from tn2circ.convert.network import check_has_variables, read
 from tn2circ.convert.sources import HasCircuit, Source, to_circuit
-from tn2circ.engine.evaluate import evaluate
 from tn2circ.engine.sampling.continuous import integrand_of
+from tn2circ.engine.terms import contract
 from tn2circ.errors import IntractableError
 from tn2circ.graph.expressions import Conjugate, Integral, Mass, Product, Square, Total
 from tn2circ.layers import Hadamard, Sum
@@ -105,7 +105,7 @@ def _of_mass(circuit: Circuit) -> _Form:
     expression = circuit.expression
     if not circuit.scope:
         with torch.no_grad():
-            (value,) = evaluate([expression], circuit.storage, circuit.check_rows(None)[0])
+            value = contract(expression, circuit.storage)[None]
         return _Form(value.times_exp(circuit.log_scale), {})
     if not isinstance(expression, Square | Product | Total | Integral | Mass | Conjugate):
         raise ValueError(

@@ -5,7 +5,7 @@ from tn2circ.convert.line import Line
 from tn2circ.convert.network import check_single
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.convert.tensor_network import contract_network
-from tn2circ.convert.tensor_train import to_tensor_train
+from tn2circ.convert.tensor_train import stored_cores, to_tensor_train
 from tn2circ.networks import TensorRing
 
 
@@ -20,9 +20,7 @@ def to_tensor_ring(source: Source) -> TensorRing:
     Bonds between the first and last sites close it. Without any, it is the source's train.
     """
     check_single(circuit := to_circuit(source), "tensor ring")
-    line = Line(circuit)
-    line.close()
-    if not line.ends[0]:
-        train = to_tensor_train(circuit)
-        return TensorRing(train.cores, log_scale=train.log_scale)
-    return TensorRing(line.cores("This ring"), log_scale=line.network.log_scale)
+    if not stored_cores(circuit) and (line := Line(circuit)).close():
+        return TensorRing(line.cores("This ring"), log_scale=line.network.log_scale)
+    train = to_tensor_train(circuit)
+    return TensorRing(train.cores, log_scale=train.log_scale)

@@ -7,6 +7,8 @@ import functools
 import itertools
 import math
 
+from torch import Tensor
+
 from tn2circ import linalg
 from tn2circ.circuit import Circuit
 from tn2circ.convert.features import split_features
@@ -14,6 +16,8 @@ from tn2circ.convert.line import Line
 from tn2circ.convert.network import check_discrete, check_single
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.convert.trees import Tree
+from tn2circ.engine.chain import chain_sites
+from tn2circ.graph.nodes import Weight
 from tn2circ.layers import Kronecker, Layer, Sum
 from tn2circ.leaves import Hidden, Indicator
 from tn2circ.limits import check_size, collector_paused
@@ -54,6 +58,9 @@ def to_tensor_train(
     if isinstance(source, TensorTrain) and not is_exact:
         return source.compress(max_rank, tol)
     circuit = to_circuit(source)
+    if own := stored_cores(circuit):
+        train = TensorTrain(own, log_scale=circuit.log_scale)
+        return train if is_exact else train.compress(max_rank, tol)
     if is_exact and None in circuit.num_states.values():
         coefficients, leaves = split_features(circuit)
         train = to_tensor_train(coefficients)
@@ -80,6 +87,27 @@ def to_tensor_train(
 
     cores, log_norm, error = linalg.interleave(nodes, limits, check_rank)
     return swept_train(cores, circuit.log_scale + log_norm, circuit.dtype, error)
+
+
+def stored_cores(circuit: Circuit) -> list[Tensor] | None:
+    """Return differentiable views of a circuit's weights, if they are the cores of its train."""
+    if circuit.operands or circuit.num_outputs > 1:
+        return None
+    sites, store = chain_sites(circuit.expression) or [], circuit.store
+    is_plain = not any([site.table or site.weight_axes != "lkr" for site in sites])
+    if not is_plain or [site.variable for site in sites] != list(circuit.expression.num_states):
+        return None
+    weights = store.weights.abs() if store.reads_abs else store.weights
+    # One view for each site of the flat tensor itself would make the backward pass quadratic.
+    parts = weights.split([math.prod(block.shape) for block in store.blocks])
+
+    @functools.cache
+    def cores(op: Weight, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
+        stack = parts[op.group].view(store.blocks[op.group].shape)
+        stack = (stack.mT if op.transposed else stack)[:, op.start : op.stop]
+        return stack.reshape(-1, *shape).unbind()
+
+    return [cores(site.weight.op, site.shape)[site.weight.index] for site in sites]
 
 
 def _is_worth_making(line: Line, bits: list[float], is_exact: bool) -> bool:

@@ -10,8 +10,8 @@ from tn2circ.circuit import Circuit
 from tn2circ.convert.network import check_has_variables
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.engine.terms import constants, identity, spell_out
+from tn2circ.errors import require
 from tn2circ.graph.nodes import Add, Density, Einsum, OneHot
-from tn2circ.interop.exports import require
 from tn2circ.leaves.gaussian import Normals
 from tn2circ.limits import check_size
 from tn2circ.scaled import Numbers

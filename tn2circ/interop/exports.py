@@ -1,8 +1,6 @@
 """What all exports share: the library, the source in its own format, and its arrays."""
 
-import importlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,18 +14,6 @@ from tn2circ.networks import CP, TensorNetwork, TensorRing, TensorTrain, Tucker
 from tn2circ.scaled import share_scale
 
 Discrete = TensorTrain | TensorRing | CP | Tucker | TensorNetwork
-
-
-def require(module: str, package: str) -> Any:
-    """Return an optional module, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # it is installed, but broken
-        raise ModuleNotFoundError(
-            f"This needs {package}. Install it with `pip install {package}`.", name=error.name
-        ) from None
 
 
 def own_format(source: Source) -> Discrete:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tn2circ.interop.exports import require
+from tn2circ.errors import require
 from tn2circ.interop.geometry import chain_cores, simplest
 from tn2circ.limits import check_size
 from tn2circ.networks import PurifiedTrain, TensorNetwork, TensorRing, TensorTrain

@@ -8,7 +8,8 @@ import numpy as np
 
 from tn2circ.convert import to_network
 from tn2circ.convert.sources import Source, readers
-from tn2circ.interop.exports import arrays_and_rest, own_format, require
+from tn2circ.errors import require
+from tn2circ.interop.exports import arrays_and_rest, own_format
 from tn2circ.interop.geometry import grid_width, lattice, simplest
 from tn2circ.networks import TensorNetwork, TensorRing, TensorTrain
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from tn2circ.convert.sources import Source, readers
-from tn2circ.interop.exports import as_train, require
+from tn2circ.errors import require
+from tn2circ.interop.exports import as_train
 from tn2circ.linalg.truncation import svd
 from tn2circ.networks import PurifiedTrain, TensorTrain
 from tn2circ.scaled.floats import double

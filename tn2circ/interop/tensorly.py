@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tn2circ.convert.sources import Source, readers
-from tn2circ.interop.exports import as_train, own_format, require, scaled_arrays
+from tn2circ.errors import require
+from tn2circ.interop.exports import as_train, own_format, scaled_arrays
 from tn2circ.limits import check_size
 from tn2circ.networks import CP, TensorNetwork, TensorRing, TensorTrain, Tucker
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from tn2circ.convert.sources import Source, read_foreign, readers, sequence_readers
-from tn2circ.interop.exports import as_train, require, scaled_arrays
+from tn2circ.errors import require
+from tn2circ.interop.exports import as_train, scaled_arrays
 from tn2circ.interop.geometry import simplest
 from tn2circ.networks import TensorNetwork, TensorRing, TensorTrain
 from tn2circ.scaled import share_scale

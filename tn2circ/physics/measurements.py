@@ -12,7 +12,7 @@ from tn2circ.circuit.rows import name_row
 from tn2circ.convert.sources import Source
 from tn2circ.engine.sampling.unconditional import CanonicalSampler
 from tn2circ.graph.expressions import Base, Expression
-from tn2circ.graph.nodes import Node, OneHot, Operand, append, einsum_node
+from tn2circ.graph.nodes import Node, OneHot, Operand, append, einsum_node, rewrite
 from tn2circ.models.evidence import broadcast, read_evidence
 from tn2circ.models.masses import Masses
 from tn2circ.physics.operators import for_each_site, pauli_bases, read_array
@@ -82,15 +82,16 @@ def _rotated(state: Expression, places: tuple[Place, ...]) -> Expression:
     """Return the amplitude of variables whose states are (basis, outcome)."""
     tables = dict(zip(state.num_states, places, strict=True))
     nodes: list[Node] = []
-    numbers: list[int] = []
-    for op, inputs, index in state.graph:
-        node = Node(op, tuple([numbers[k] for k in inputs]), index)
-        if node.variable in tables:
-            sizes = tables[index][2:]
-            indicator = Operand(append(nodes, Node(OneHot(sizes[0]), (), index)), (0,))
-            table = Operand(append(nodes, weight_at(tables[index])), (0, 1))
-            node = einsum_node([indicator, table], (1,), sizes)
-        numbers.append(append(nodes, node))
+
+    def rotate(_: int, node: Node) -> Node:
+        if node.variable not in tables:
+            return node
+        sizes = tables[node.index][2:]
+        indicator = Operand(append(nodes, Node(OneHot(sizes[0]), (), node.index)), (0,))
+        table = Operand(append(nodes, weight_at(tables[node.index])), (0, 1))
+        return einsum_node([indicator, table], (1,), sizes)
+
+    rewrite(state.graph, nodes, rotate)
     rotated = Base(nodes, {**{site: place[2] for site, place in tables.items()}, **state.hidden})
     rotated.columns = state.columns
     return rotated

@@ -10,6 +10,7 @@ from tn2circ.arrays import ArrayLike, common_dtype, is_sequence
 from tn2circ.convert.sources import Source
 from tn2circ.engine.chain import chain_sites
 from tn2circ.engine.store import Storage
+from tn2circ.engine.terms import contract
 from tn2circ.graph.expressions import Expression
 from tn2circ.graph.insertions import insert
 from tn2circ.graph.weaving import Sandwich, centred, density_graph
@@ -20,11 +21,11 @@ from tn2circ.physics.states import (
     State,
     checked_norm,
     constant,
-    contract,
     dtype_of,
     ratio,
     weight_at,
 )
+from tn2circ.physics.trains import Train
 
 Operator = ArrayLike  # a matrix (out, in), a Pauli letter, or a mapping from sites to those
 
@@ -47,6 +48,8 @@ def expectation(state: Source, operators: Mapping[int, ArrayLike]) -> Tensor:
     matrices = dict(zip(sites, read_matrices([*operators.values()], sites, state), strict=True))
     like = {"dtype": state.circuit.dtype, "device": state.circuit.device}
     sizes = {size for size in state.num_states.values() if 0 < size <= _MAX_PADDED}
+    if chain_sites(state.expression):  # its walk needs no plan
+        sizes = set()
     identities = {size: torch.eye(size, **like) for size in sizes}
     chosen = {
         site: matrices[site] if site in matrices else identities[size]
@@ -92,8 +95,9 @@ def local_expectations(
     dtype = common_dtype([state.circuit.dtype, *(matrix.dtype for matrix in matrices)])
     if not chosen:
         return torch.empty(0, dtype=dtype, device=state.circuit.device)
-    expression, order, _ = state.prepared(_insertions, tuple(chosen), (), 0)
-    return _traces(state.average(expression, state.circuit.storage), order, matrices).to(dtype)
+    return _traces(*_densities(state, chosen, Train.of(state, state.circuit.dtype)), matrices).to(
+        dtype
+    )
 
 
 def correlations(
@@ -122,20 +126,41 @@ def correlations(
     count = len(chosen) * len(kinds)
     check_size("This table of correlations", [count, count], 64, "Choose fewer `sites`.")
     stacks = [torch.stack(matrices) for matrices in zip(*kinds, strict=True)]
-    storage, places = state.with_arrays(stacks)
-    expression, order, entries = state.prepared(_insertions, tuple(chosen), places, len(kinds))
-    values = state.average(expression, storage)
-    singles, pairs = values.split([len(values) - len(entries), len(entries)])
-    table = pairs.new_zeros(count**2).index_add(
-        0, torch.as_tensor(entries, device=pairs.device), pairs
-    )
-    table = table.view(count, count)
-    table = (table + table.T)[:: len(kinds), len(kinds) - 1 :: len(kinds)]
+    dtype = common_dtype([state.circuit.dtype, *(stack.dtype for stack in stacks)])
+    if train := Train.of(state, dtype):
+        singles, order = _densities(state, chosen, train)
+        wide = [stack.to(singles.dtype) for stack in stacks]
+        table = train.pairs(dict(zip(state.positions(chosen), wide, strict=True)))
+    else:
+        singles, order, table = _pairs(state, chosen, stacks)
+    table = table[:: len(kinds), len(kinds) - 1 :: len(kinds)]
     products = [stack[-1] @ stack[0] for stack in stacks]  # they are transposed
     table = table + _traces(singles, order, products).diag()
     if connected:
         table = table - _traces(singles, order, kinds[0]).outer(_traces(singles, order, kinds[-1]))
-    return table.to(dtype_of(storage))
+    return table.to(dtype)
+
+
+def _densities(state: State, sites: list[int], train: Train | None) -> tuple[Tensor, list[int]]:
+    """Return the sites' flat density matrices, and the position in `sites` of each."""
+    if train:
+        parts = [train.site_density(k).flatten() for k in state.positions(sites)]
+        return torch.cat(parts), list(range(len(sites)))
+    expression, order, _ = state.prepared(_insertions, tuple(sites), (), 0)
+    return state.average(expression, state.circuit.storage), order
+
+
+def _pairs(
+    state: State, sites: list[int], stacks: list[Tensor]
+) -> tuple[Tensor, list[int], Tensor]:
+    """Return what `_densities` and `Train.pairs` do, for a state on any tree."""
+    (storage, places), count = state.with_arrays(stacks), sum(map(len, stacks))
+    expression, order, entries = state.prepared(_insertions, tuple(sites), places, len(stacks[0]))
+    values = state.average(expression, storage)
+    singles, pairs = values.split([len(values) - len(entries), len(entries)])
+    index = torch.as_tensor(entries, device=pairs.device)
+    table = pairs.new_zeros(count**2).index_add(0, index, pairs).view(count, count)
+    return singles, order, table + table.T
 
 
 def _average(state: State, cores: dict[int, Tensor]) -> Tensor:
@@ -178,5 +203,5 @@ def _traces(densities: Tensor, order: list[int], matrices: list[Tensor]) -> Tens
     parts = [matrices[k].flatten() for k in order]
     lengths = torch.tensor([len(part) for part in parts], device=densities.device)
     terms = densities * torch.cat(parts)
-    owners = lengths.new_tensor(order).repeat_interleave(lengths)
+    owners = lengths.new_tensor(order).repeat_interleave(lengths, output_size=len(terms))
     return terms.new_zeros(len(matrices)).index_add(0, owners, terms)

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from tn2circ.circuit import Circuit
-from tn2circ.convert import to_tensor_train
 from tn2circ.convert.sources import Source
+from tn2circ.convert.tensor_train import stored_cores, to_tensor_train
 from tn2circ.engine.chain import chain_sites
 from tn2circ.engine.store import Storage
+from tn2circ.engine.terms import contract
 from tn2circ.errors import IntractableError, format_variables
 from tn2circ.graph.expressions import Base, Conjugate, Expression, Integral, Product, Square
-from tn2circ.graph.weaving import KET, chain_leaves, narrowed, weave
+from tn2circ.graph.narrowing import narrowed
+from tn2circ.graph.weaving import KET, chain_leaves, weave
 from tn2circ.networks import TensorTrain
-from tn2circ.physics.states import Place, State, at_most_one, contract, divide, weight_at
+from tn2circ.physics.states import Place, State, at_most_one, divide, weight_at
 from tn2circ.scaled import UnitScaled
 
 
@@ -48,6 +50,8 @@ def fidelity(a: Source, b: Source) -> Tensor:
 
 def train_of(state: State) -> TensorTrain:
     """Return the train of a pure state without its `log_scale`, which would swamp smaller ones."""
+    if cores := stored_cores(state.circuit):
+        return TensorTrain(cores)
     expression = copy.copy(state.expression)
     expression.powers = (0,) * len(expression.powers)
     return to_tensor_train(Circuit.derive(expression, [state.circuit]))

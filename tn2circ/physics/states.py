@@ -13,8 +13,8 @@ from tn2circ.arrays import common_dtype
 from tn2circ.circuit import Circuit
 from tn2circ.circuit.operators import check_square, check_variables
 from tn2circ.convert.sources import HasCircuit, Source, to_circuit
-from tn2circ.engine.evaluate import evaluate
 from tn2circ.engine.store import Block, Storage, Store
+from tn2circ.engine.terms import contract
 from tn2circ.errors import format_variables
 from tn2circ.graph.expressions import Base, Expression
 from tn2circ.graph.nodes import Node, Weight
@@ -24,6 +24,8 @@ from tn2circ.scaled import UnitScaled
 
 T = TypeVar("T")
 Place = tuple[int, int, int, int]  # an array's group, its index there, its rows and its columns
+
+FEWER = "Ask for fewer sites."
 
 _MAX_QUERIES = 16  # of one kind on one state, whose plans are kept
 _MAX_NETWORKS = 4  # whose structures, and so plans, are kept
@@ -80,6 +82,11 @@ class State:
             )
         return chosen
 
+    def positions(self, sites: Iterable[int]) -> list[int]:
+        """Return how many sites come before each of these."""
+        numbers = {site: position for position, site in enumerate(self.num_states)}
+        return [numbers[site] for site in sites]
+
     def prepared(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """Return `build(expression, *arguments)`, which is kept for the latest arguments."""
         make = functools.partial(build, self.expression)
@@ -102,13 +109,6 @@ class State:
         """Return the outputs of a graph without variables over <psi|psi>, in double precision."""
         norm = self.norm() if norm is None else norm
         return ratio(contract(expression, storage, norm.exponent.item()), norm)
-
-
-def contract(expression: Expression, storage: Storage, usual_exponent: float) -> UnitScaled:
-    """Return the outputs of a graph without variables. A zero gets the usual exponent."""
-    no_rows = storage.stores[0].weights.new_empty(1, 0, dtype=torch.float64)
-    values = evaluate([expression], storage, no_rows, usual_exponent)[0][0]
-    return UnitScaled(values.mantissa, values.exponent.nan_to_num(neginf=usual_exponent))
 
 
 def divide(values: UnitScaled, total: UnitScaled) -> UnitScaled:
