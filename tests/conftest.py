@@ -28,6 +28,8 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=10
 settings.load_profile("quick")
 
 HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # it must come before any import of Triton
 STAND_IN_SHARE = 24  # the stand-in is slow, so a quick run gives it one in so many contract tests
 
 
@@ -61,7 +63,7 @@ def is_repeat(item):
     """Return whether a run down a route would only repeat another."""
     params = params_of(item)
     route, name, is_gpu = params.get("route"), params.get("name"), params.get("device") == "gpu"
-    if is_gpu and (route == "short" or (route == "kernels" and not HAS_CUDA)):
+    if is_gpu and route == "kernels" and not HAS_CUDA:
         return True
     if name is None or route is None:
         return False
@@ -69,7 +71,7 @@ def is_repeat(item):
         return params.get("dtype") in (torch.float32, torch.complex64) and name != "tree"
     # Under evidence, "short" also stands for the plan that serves every pattern.
     is_for_chains = route == "kernels" or (route == "short" and "evidence" not in item.nodeid)
-    return is_for_chains and not is_gpu and name not in WITH_CHAINS
+    return is_for_chains and not (is_gpu and route == "kernels") and name not in WITH_CHAINS
 
 
 def quick_sample(items):
@@ -79,18 +81,23 @@ def quick_sample(items):
         params = dict(params_of(item))
         is_stand_in = params.get("device") == "gpu" and not HAS_CUDA
         is_slow = is_stand_in or ("evidence" in item.nodeid and params.get("route") != "kernels")
+        if not HAS_CUDA and item.get_closest_marker("long"):
+            continue
         if not (is_slow and "test_contract" in item.nodeid):
             groups[item.nodeid].append(item)
             continue
         params.pop("dtype", None)
         key = " ".join([item.originalname, *(getattr(v, "__name__", v) for v in params.values())])
-        if not is_stand_in or zlib.crc32(key.encode()) // 4 % STAND_IN_SHARE == 0:
+        if not is_stand_in or zlib.crc32(key.encode()) // 4 % if not HAS_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # it must come before any import of Triton
+STAND_IN_SHARE == 0:
             groups[key].append(item)
     return [group[zlib.crc32(key.encode()) % len(group)] for key, group in groups.items()]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on CUDA if there is one, or else on a stand-in")
+    config.addinivalue_line("markers", "long: the stand-in runs it only with --thorough")
 
 
 @pytest.fixture
@@ -105,6 +112,7 @@ def gpu():
 
 @pytest.fixture(params=["cpu", "gpu"])
 def device(request, monkeypatch):
+    """On a GPU, the route "short" is the torch walks, and "kernels" is Triton and CUDA graphs."""
     if request.param == "cpu":
         yield torch.device("cpu")
         return
@@ -122,7 +130,8 @@ def seed():
 @pytest.fixture(params=["plan", "per-unit", "short", "kernels"])
 def route(request, monkeypatch):
     """Send jobs of any size down each route that the engine would choose for some."""
-    if request.param == "kernels":
+    is_gpu = params_of(request.node).get("device") == "gpu"
+    if request.param == "kernels" or (is_gpu and request.param == "short"):
         monkeypatch.setattr(chain, "_MIN_WORK", 0)
         monkeypatch.setattr(chain, "MIN_SITES", 2)
         monkeypatch.setattr(threads, "_MIN_WORK", 1)

@@ -54,9 +54,9 @@ def own_parameters(arrays: Sequence[ArrayLike], names: Sequence[str]) -> list[Te
     tensors = [as_parameter(array, name) for array, name in zip(arrays, names, strict=True)]
     dtype = common_dtype(tensor.dtype for tensor in tensors)
     device = common_device(tensors)
-    copies = [tensor.new_empty(tensor.shape, dtype=dtype, device=device) for tensor in tensors]
-    sums = [copy.copy_(tensor).sum() for copy, tensor in zip(copies, tensors, strict=True)]
-    if sums and not torch.stack(sums).sum().isfinite():
+    layout = torch.contiguous_format
+    copies = [tensor.to(device, dtype, copy=True, memory_format=layout) for tensor in tensors]
+    if copies and not torch.stack([copy.sum() for copy in copies]).sum().isfinite():
         for copy, name in zip(copies, names, strict=True):
             check_finite(copy, name)
     return copies
