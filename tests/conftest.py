@@ -30,14 +30,19 @@ settings.load_profile("quick")
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # it must come before any import of Triton
-STAND_IN_SHARE = 24  # the stand-in is slow, so a quick run gives it one in so many contract tests
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="run the contract in every dtype down every route, and all of it on the stand-in GPU",
+        help="run the contract in every dtype down every route, and the tests marked `long`",
+    )
+    parser.addoption(
+        "--stand-in-share",
+        type=int,
+        default=24,
+        help="the stand-in GPU is slow, so it runs one in so many contract tests",
     )
 
 
@@ -51,8 +56,8 @@ def pytest_collection_modifyitems(config, items):
         if params_of(item).get("device") == "gpu" or "gpu" in item.fixturenames:
             item.add_marker("gpu")
     items[:] = [item for item in items if not is_repeat(item)]
-    if not config.getoption("thorough"):
-        items[:] = quick_sample(items)
+    if not HAS_CUDA:
+        items[:] = sample(items, config.getoption("thorough"), config.getoption("stand_in_share"))
 
 
 def params_of(item):
@@ -74,30 +79,29 @@ def is_repeat(item):
     return is_for_chains and not (is_gpu and route == "kernels") and name not in WITH_CHAINS
 
 
-def quick_sample(items):
+def sample(items, is_thorough, stand_in_share):
     """Keep one dtype of each slow contract test, a different one from test to test."""
     groups = collections.defaultdict(list)
     for item in items:
         params = dict(params_of(item))
-        is_stand_in = params.get("device") == "gpu" and not HAS_CUDA
-        is_slow = is_stand_in or ("evidence" in item.nodeid and params.get("route") != "kernels")
-        if not HAS_CUDA and item.get_closest_marker("long"):
+        is_stand_in = params.get("device") == "gpu"
+        is_slow = "evidence" in item.nodeid and params.get("route") != "kernels"
+        is_slow = is_stand_in or (is_slow and not is_thorough)
+        if not is_thorough and item.get_closest_marker("long"):
             continue
         if not (is_slow and "test_contract" in item.nodeid):
             groups[item.nodeid].append(item)
             continue
         params.pop("dtype", None)
         key = " ".join([item.originalname, *(getattr(v, "__name__", v) for v in params.values())])
-        if not is_stand_in or zlib.crc32(key.encode()) // 4 % if not HAS_CUDA:
-    os.environ["TRITON_INTERPRET"] = "1"  # it must come before any import of Triton
-STAND_IN_SHARE == 0:
+        if not is_stand_in or zlib.crc32(key.encode()) // 4 % stand_in_share == 0:
             groups[key].append(item)
     return [group[zlib.crc32(key.encode()) % len(group)] for key, group in groups.items()]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on CUDA if there is one, or else on a stand-in")
-    config.addinivalue_line("markers", "long: the stand-in runs it only with --thorough")
+    config.addinivalue_line("markers", "long: without CUDA, it runs only with --thorough")
 
 
 @pytest.fixture

@@ -33,7 +33,10 @@ def test_parts_give_what_the_whole_gives(name):
     assert_near(parts, whole.detach())
     inputs = [*model.parameters(), arguments[2]]
     if whole.requires_grad:
-        found = [torch.autograd.grad(v.real.sum(), inputs, materialize_grads=True) for v in (parts, whole)]
+        found = [
+            torch.autograd.grad(v.real.square().sum(), inputs, materialize_grads=True)
+            for v in (parts, whole)
+        ]
         for actual, expected in zip(*found, strict=True):
             assert_near(actual, expected)
 

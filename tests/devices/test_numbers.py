@@ -15,9 +15,9 @@ LN2 = math.log(2)
 HALF = 2000 if torch.cuda.is_available() else 600  # enough sites to drift out of float64's range
 
 
-@pytest.fixture(params=[False, True][: 1 + torch.cuda.is_available()], ids=["torch", "kernels"])
+@pytest.fixture(params=["torch", "kernels"] if torch.cuda.is_available() else ["torch"])
 def gpu(gpu, request):
-    with t2c.gpu_kernels(request.param):
+    with t2c.gpu_kernels(request.param == "kernels"):
         yield gpu
 
 

@@ -79,13 +79,13 @@ def test_a_replay_follows_new_rows_and_parameters(name, gpu, replays, monkeypatc
 
 
 def test_only_a_repeated_job_is_recorded_and_only_on_request(gpu, replays):
-    circuit = jobs.MODELS["tree"](3).circuit.to(gpu)
+    circuit, x = jobs.MODELS["tree"](3).circuit.to(gpu), torch.tensor([0, 1, 1]).to(gpu)
     for _ in range(4):
-        expected = circuit([0, 1, 1])
+        expected = circuit(x)
     with t2c.gpu_kernels():
         for count in (0, 0, 1, 2):
             with torch.inference_mode(count == 1):
-                assert torch.equal(circuit([0, 1, 1]), expected) and replays.call_count == count
+                assert torch.equal(circuit(x), expected) and replays.call_count == count
 
 
 def test_rows_that_a_replay_doubts_are_redone(gpu, replays, monkeypatch):

@@ -262,3 +262,13 @@ def test_any_scales_and_zeros_match_log_space(seed, tree, dtype, spread, zeros, 
     shares = torch.where(weights == 0, 0, weights * weights.grad).detach()
     wanted = torch.cat([log.grad.flatten() for log in logs.values()])
     assert_near(shares.sort().values, wanted.sort().values, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e25), (torch.float64, 1e200)])
+@pytest.mark.parametrize("power", [1, -1])
+def test_a_table_of_any_size_has_its_share_of_z(dtype, size, power, route):
+    table = torch.tensor([[1, 2], [3, 1]], dtype=dtype) * size**power
+    model = t2c.Squared(t2c.TensorTrain([table[None], torch.tensor([[[1]], [[2]]], dtype=dtype)]))
+    (weights,) = model.parameters()
+    model.log_partition().backward()
+    assert_near(weights * weights.grad, [0.2, 0.8, 0.6, 0.4, 0.8, 1.2], dtype)

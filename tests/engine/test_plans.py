@@ -1,7 +1,10 @@
 """Plans are folded, factored and bounded in memory."""
 
+import weakref
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tn2circ as t2c
 from tests.reference import DTYPES, assert_near, naive_train, random_cores, wide
@@ -111,10 +114,30 @@ def test_a_plan_prints_its_contractions_and_follows_the_budget():
     assert "chain kernels" in str(t2c.Squared(t2c.TensorTrain.random([2] * 99, 4)).plan(1))
 
 
-def test_z_of_a_wide_tree_holds_a_block_and_not_a_level():
-    model = t2c.Squared(t2c.random_circuit(t2c.trees.quad(16, 16), units=256, num_states=2))
-    with t2c.memory_limit(2**26):  # a level's Gram matrices take twice that
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the results of torch's operations have held at once."""
+
+    peak = live = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and not (func.is_view or func._schema.is_mutable):
+            self.add(size := result.untyped_storage().nbytes())
+            weakref.finalize(result.untyped_storage(), self.add, -size)
+        return result
+
+    def add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def test_z_of_a_wide_tree_holds_a_block_and_not_a_level(monkeypatch):
+    monkeypatch.setattr(schedule, "_BLOCK_SIZE", 2**18)
+    model = t2c.Squared(t2c.random_circuit(t2c.trees.quad(10, 10), units=270, num_states=2))
+    model.circuit.snapshot()
+    with t2c.memory_budget(2**24), PeakMemory() as memory:  # a level's Gram matrices take 56 MiB
         assert model.log_partition().isfinite()
+    assert 2**20 < memory.peak < 2**24
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -163,10 +163,14 @@ def _upward(
     """Return the outputs, which rows are doubtful, and perhaps a trace. It waits for no device."""
     results, doubts = [], []
     parts = split_rows(plan, tier, len(x), x.device, for_gradients=False)
+    # What crosses blocks is left for the downward pass, unless it is large and may go unused.
+    is_kept = plan.num_numbers[0] * tier.itemsize <= budget() // 2 or (
+        is_traced and tier.dtype == snapshot.dtype
+    )
     is_traced = is_traced and len(parts) == 1 and _fits(plan, tier, len(x))
     is_traced &= bool(plan.row_steps) or _is_small(plan, snapshot)
     kept = plan.kept(len(x), _room(snapshot, tier)) if is_traced else set()
-    shared, is_new = _shared(plan, Run(snapshot, tier, x[:1]), kept)
+    shared, is_new = _shared(plan, Run(snapshot, tier, x[:1]), kept, is_kept)
     kept = kept if is_new else set()
     for rows in parts:
         values = _run(plan, Run(snapshot, tier, x[rows]), list(shared), plan.row_steps, kept)
@@ -213,22 +217,23 @@ def _doubtful_rows(outputs: Value, tier: Tier, exact: UnitScaled | None) -> Tens
     return doubt | ((found[0].relative_to(top) - exact.relative_to(top)).abs().amax(1) > _AGREEMENT)
 
 
-def _shared(plan: Plan, run: Run, kept: Collection[int]) -> tuple[list[Value], bool]:
+def _shared(plan: Plan, run: Run, kept: set[int], for_gradients: bool) -> tuple[list[Value], bool]:
     """Return the values that all rows share, and whether they had to be computed."""
-    fresh: list[Value] = []
+    fresh, lasting = list[Value](), plan.lasting[for_gradients or bool(kept)]
 
     def compute() -> list[Value]:
         fresh.extend([None] * len(plan.steps))
-        _run(plan, run, fresh, plan.shared_steps, plan.lasting.union(kept))
-        return [value if k in plan.lasting else None for k, value in enumerate(fresh)]
+        _run(plan, run, fresh, plan.shared_steps, lasting | kept)
+        return [value if k in lasting else None for k, value in enumerate(fresh)]
 
-    lasting = compute() if plan.shares_x else run.snapshot.memo(run.tier, compute, plan)
-    return fresh or list(lasting), bool(fresh)
+    key = run.tier, len(lasting)
+    known = compute() if plan.shares_x else run.snapshot.memo(key, compute, plan)
+    return fresh or list(known), bool(fresh)
 
 
 def _trace(plan: Plan, run: Run) -> Trace:
     kept = plan.kept(len(run.x), _room(run.snapshot, run.tier))
-    return _run(plan, run, _shared(plan, run, kept)[0], plan.row_steps, kept)
+    return _run(plan, run, _shared(plan, run, kept, True)[0], plan.row_steps, kept)
 
 
 def _run(

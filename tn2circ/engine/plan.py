@@ -51,7 +51,7 @@ class Plan:
 
     Attributes:
         blocks: runs of steps, which the downward pass can compute again one at a time.
-        lasting: the shared steps that rows or later blocks read.
+        lasting: the shared steps that rows read, and for gradients (True) that later blocks do.
         recordings: of its passes on a GPU.
         commits_once: whether the downward pass hands over all its findings together.
     """
@@ -98,7 +98,10 @@ class Plan:
             k for block in self.blocks for k in block if last_uses.get(k, block.stop) >= block.stop
         }
         read = {p.step for k in self.row_steps for p in _pieces(self.steps[k])}
-        self.lasting = (read | self._crossing).intersection(self.shared_steps)
+        self.lasting = {
+            for_gradients: {*needed, *self.loads, len(self.steps) - 1} & set(self.shared_steps)
+            for for_gradients, needed in ((False, read), (True, read | self._crossing))
+        }
 
     def kept(self, num_rows: int, room: int) -> set[int]:
         """Return the steps that cross blocks, and those of the last blocks that fit in `room`."""
@@ -137,11 +140,11 @@ class Plan:
             live = highest = 0
             for k in part:
                 highest = max(highest, live := live + sizes[k])
-                kind, released = self.steps[k].has_rows, set(self.releases[k]) - self.lasting
+                kind, released = self.steps[k].has_rows, set(self.releases[k]) - self.lasting[False]
                 live -= sum(sizes[j] for j in released if self.steps[j].has_rows == kind)
             return highest
 
-        shared, per_row = self._count(self._crossing | self.lasting)
+        shared, per_row = self._count(self._crossing | self.lasting[True])
         most_shared, most_per_row = map(max, zip(*self._block_sizes, strict=True))
         return {
             False: (peak(self.shared_steps), peak(self.row_steps)),

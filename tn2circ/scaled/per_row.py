@@ -19,6 +19,7 @@ from tn2circ.scaled.pairing import Pairing
 from tn2circ.scaled.per_unit import UnitScaled, finite
 
 _MARKS = (1, 1, 1)
+_TAME = 16  # a matrix whose largest entry is more bits from 1 is worth a rescaled copy
 _USUAL_SPREAD = 10  # bits between a fresh row's extremes; it only decides when to rescale
 # A row of zeros gives way to any other in a sum, and nothing in it can underflow.
 _ZERO_EXPONENT, _ZERO_FLOOR = -1e200, 1e250
@@ -48,7 +49,7 @@ class RowScaled:
             return cls(values.to(dtype), None, 0, 0)._rescale()
         low, high = log2_range(values)
         plain = cls(values.to(dtype), None, min(low, 0), max(high, 0))
-        if high > 8 or (low < -8 and _has_small_fold(values)):
+        if high > _TAME or (low < -_TAME and _has_small_fold(values)):
             return plain._rescale()
         return plain
 
@@ -248,7 +249,7 @@ class RowScaled:
 
 def _has_small_fold(values: Tensor) -> bool:
     parts = torch.view_as_real(values).flatten(2) if values.is_complex() else values
-    return log2_range(parts.amax(2).maximum(-parts.amin(2)))[0] < -8
+    return log2_range(parts.amax(2).maximum(-parts.amin(2)))[0] < -_TAME
 
 
 def _align_rows(mantissa: Tensor, marks: Tensor | None) -> tuple[Tensor, Tensor | None]:

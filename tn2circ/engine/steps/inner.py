@@ -13,6 +13,8 @@ from torch import Tensor
 from tn2circ.engine.chain import kernels
 from tn2circ.engine.simplify import Effect
 from tn2circ.engine.steps.base import Folds, Run, Step, Value, take
+from tn2circ.engine.steps.leaves import load
+from tn2circ.engine.switches import may_compile
 from tn2circ.graph.nodes import Elementwise, Weight
 from tn2circ.scaled import Pairing, RowScaled, UnitScaled
 from tn2circ.scaled.floats import double
@@ -132,9 +134,8 @@ class Gram(Contract):
         piece, dtype = self.sources[0].pieces[0], run.tier.dtype
         stored = values[piece.step]
         is_large = self.table and stored.shape.numel() > _MIN_FOR_KERNEL and stored.mantissa.is_cpu
-        if not (
-            is_large and isinstance(stored, RowScaled) and dtype == double(stored.mantissa.dtype)
-        ):
+        is_plain = isinstance(stored, RowScaled) and dtype == double(stored.mantissa.dtype)
+        if not (is_large and is_plain and may_compile.get()):
             return super().forward(run, values)
 
         def grams(tables: Tensor) -> Tensor:
@@ -147,7 +148,9 @@ class Gram(Contract):
         if not self.table or run.tier.numbers is UnitScaled:
             return False
         (op, matrices), width = self.table, math.isqrt(self.num_units)
-        if (tables := run.snapshot.stack(op)).dtype != run.snapshot.dtype:
+        # A table that needs rescaling may be so large that its Gram matrix's adjoint underflows.
+        tables, is_tame = run.snapshot.stack(op), load(run, op).marks is None
+        if not is_tame or tables.dtype != run.snapshot.dtype:
             return False
         total = tables.new_zeros(self.num_folds, width, width)
         for folds, adjoint in adjoints:

@@ -24,16 +24,7 @@ class Load(Step):
     op: Weight
 
     def forward(self, run: Run, values: Sequence[Value]) -> Value:
-        def load(dtype: torch.dtype | None) -> Value:
-            stack = run.snapshot.stack(self.op).reshape(self.num_folds, 1, -1)
-            return run.tier.numbers.of_parameters(stack, dtype or stack.dtype)
-
-        # Large matrices stay as they are stored, and each step widens the few that it reads.
-        if self.num_folds * self.num_units > _LARGE_STACK and run.tier.numbers is RowScaled:
-            stored = run.snapshot.memo(self.op, lambda: load(None))
-            if stored.marks is None or stored.mantissa.dtype == run.tier.dtype:
-                return stored
-        return run.snapshot.memo((self.op, run.tier), lambda: load(run.tier.dtype))
+        return load(run, self.op)
 
     def collect(self, run: Run, adjoints: Sequence[tuple[Folds | None, Value]]) -> bool:
         folds, first = adjoints[0]
@@ -51,6 +42,22 @@ class Load(Step):
             parts = [adjoint for _, adjoint in adjoints]
             run.update_folds(self.op, index, run.plain(first.cat(parts) if parts[1:] else first))
         return True
+
+
+def load(run: Run, op: Weight) -> Value:
+    """Return all matrices of `op` as (matrix, 1, entry), measured once for these parameters."""
+
+    def measure(dtype: torch.dtype | None) -> Value:
+        stack = run.snapshot.stack(op).flatten(1)[:, None]
+        return run.tier.numbers.of_parameters(stack, dtype or stack.dtype)
+
+    # Large matrices stay as they are stored, and each step widens the few that it reads.
+    is_large = run.snapshot.block(op).shape[0] * op.num_units > _LARGE_STACK
+    if is_large and run.tier.numbers is RowScaled and run.x.is_cpu:
+        stored = run.snapshot.memo(op, lambda: measure(None))
+        if stored.marks is None or stored.mantissa.dtype == run.tier.dtype:
+            return stored
+    return run.snapshot.memo((op, run.tier), lambda: measure(run.tier.dtype))
 
 
 def _add_folds(folds: slice | None, factor: Tensor, stack: Tensor, gradient: Tensor) -> None:
