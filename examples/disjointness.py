@@ -50,8 +50,8 @@ def disjointness(adjacency):
 three_edges = torch.eye(6).double().roll(3, 1)
 names = ["000", "100", "010", "001", "110", "101", "011", "111"]
 rows = [[[int(bit) for bit in top + bottom] for bottom in names] for top in names]
-matrix = disjointness(three_edges).mass(rows).detach().round().int()
-print(matrix.numpy())
+matrix = disjointness(three_edges).mass(rows).detach().round().int().numpy()
+print(matrix)
 
 n = options.vertices
 graph = (torch.rand(n, n) < 3 / n).triu(1).double()
@@ -77,9 +77,8 @@ if options.figure:
     table.set(xticklabels=names, yticklabels=names)
     for row, column in torch.cartesian_prod(torch.arange(8), torch.arange(8)).tolist():
         table.text(column, row, matrix[row, column].item(), ha="center", va="center")
-    draws.imshow(x[:40, :100], cmap="Greys", aspect="auto")
-    draws.set(title="some samples", xlabel="vertex", ylabel="sample")
-    histogram.hist(counts, bins=15)
+    t2c.plot.samples(x[:40, :100], min(n, 100), ax=draws).set(title="some samples", xlabel="vertex")
+    histogram.hist(counts.numpy(), bins=15)
     histogram.axvline(num_edges / 4, color="black", label="mean if uniform")
     histogram.set(title=f"{n} vertices", xlabel="edges with both ends on", ylabel="samples")
     histogram.legend()

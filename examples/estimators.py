@@ -4,6 +4,7 @@ import argparse
 import itertools
 import time
 
+import numpy as np
 import torch
 
 import tn2circ as t2c
@@ -55,10 +56,10 @@ if options.figure:
 
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     errors, times = figure.subplots(1, 2)
-    results = torch.stack(table).unflatten(0, (-1, len(COUNTS)))
+    results = torch.stack(table).unflatten(0, (-1, len(COUNTS))).numpy()
     for (i, count), (j, method) in itertools.product(enumerate(COUNTS), enumerate(METHODS)):
         style = {"color": f"C{i}", "linestyle": ["-", "--"][j], "marker": "ox"[j]}
-        errors.plot(options.dimensions, (results[:, i, j, 1] - results[:, i, j, 0]).exp(), **style)
+        errors.plot(options.dimensions, np.exp(results[:, i, j, 1] - results[:, i, j, 0]), **style)
         times.plot(options.dimensions, results[:, i, j, 3], label=f"{method}, {count}", **style)
     errors.set(xlabel="dimension", ylabel="relative error", yscale="log", xticks=options.dimensions)
     times.set(xlabel="dimension", ylabel="seconds", yscale="log", xticks=options.dimensions)

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import torch
-from matplotlib.image import imsave
 
 import tn2circ as t2c
 
@@ -20,7 +19,7 @@ options = parser.parse_args()
 generator = torch.Generator().manual_seed(options.seed)
 
 images = torch.from_numpy(np.load(options.data)["train"]).long()
-pixels, side = images.shape[1], math.isqrt(images.shape[1])
+pixels = images.shape[1]
 born = t2c.Squared(t2c.TensorTrain.random([2] * pixels, 2, generator=generator))
 settings = {"max_rank": options.rank, "epochs": options.sweeps, "lr": options.lr}
 history = t2c.fit(born, images, method="sweep", seed=options.seed, **settings)
@@ -28,14 +27,15 @@ for sweep, (loss, seconds) in enumerate(zip(history.train, history.seconds, stri
     print(f"sweep {sweep}: {seconds:.1f} s, NLL {loss:.2f}")
 print(f"train NLL: {-born.log_prob(images).mean():.2f}")
 
-# From the top: images, their lower halves, exact completions of those, and free samples.
-shown, is_lower = images[:12], torch.arange(pixels) >= pixels // 2
-rows = [
-    shown,
-    shown.where(is_lower, 0.3),
-    born.sample((), shown, is_lower, generator=generator),
-    born.sample(len(shown), generator=generator),
-]
-grid = torch.stack(rows).view(len(rows), -1, side, side).transpose(1, 2).reshape(4 * side, -1)
-imsave(options.picture, grid.kron(torch.ones(3, 3)), cmap="gray_r", vmin=0, vmax=1)
+shown = images[:12].float()
+halves = shown.where(torch.arange(pixels) >= pixels // 2, math.nan)
+rows = {
+    "images": shown,
+    "given": halves,
+    "completed": born.sample((), halves, generator=generator),
+    "drawn": born.sample(len(shown), generator=generator),
+}
+t2c.plot.samples(torch.stack([*rows.values()]), labels=rows).figure.savefig(
+    options.picture, dpi=200
+)
 print(f"wrote {options.picture}")

@@ -53,11 +53,9 @@ if options.figure:
 
     figure = Figure(figsize=(15, 2.9), layout="constrained")
     first, *others = figure.subplots(1, 1 + len(models), sharex=True, sharey=True)
-    first.scatter(*train[:3000].T, s=1)
+    first.scatter(*train[:3000].T.numpy(), s=1)
     first.set(title="data", aspect="equal", xlim=(-2, 2), ylim=(-2, 2))
-    line = torch.linspace(-2, 2, 120)
     for axes, (name, model) in zip(others, models.items(), strict=True):
-        density = model.log_prob(torch.cartesian_prod(line, line)).detach().exp().view(120, 120)
-        axes.imshow(density.T, origin="lower", extent=(-2, 2, -2, 2), vmin=0, vmax=0.3)
-        axes.set_title(f"{name}\n{scores[name]:.3f}")
+        t2c.plot.density(model, limits=(-2, 2), colorbar=axes is others[-1], vmax=0.3, ax=axes)
+        axes.set(title=f"{name}\n{scores[name]:.3f}", aspect="equal", xlabel="", ylabel="")
     figure.savefig(options.figure)

@@ -101,14 +101,6 @@ def test_a_formula_that_the_user_drew_stays_one(ax):
     assert formula.get_parse_math() and not ours.get_parse_math()
 
 
-@pytest.fixture
-def pyplot():
-    pyplot = pytest.importorskip("matplotlib.pyplot")
-    pyplot.switch_backend("agg")
-    yield pyplot
-    pyplot.close("all")
-
-
 def test_each_picture_makes_its_own_figure_and_changes_no_setting(pyplot):
     settings, seed = dict(pyplot.rcParams), torch.get_rng_state()
     axes = [draw(BORN) for draw in (plot.circuit, plot.ranks, plot.entanglement)]
