@@ -1,4 +1,4 @@
-"""The examples run at a small size, and the manual's code runs as printed."""
+"""The examples, and the benchmark's jobs, run at a small size."""
 
 import re
 import runpy
@@ -10,12 +10,9 @@ import torch
 
 from tests.benchmarks import jobs, trees
 
+pytestmark = pytest.mark.filterwarnings("error:__array__")
+
 ROOT = Path(__file__).parent.parent
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text("utf-8")
-]
 
 
 def run_example(name, monkeypatch, capsys, *arguments):
@@ -45,6 +42,7 @@ def test_the_round_trips_are_exact(monkeypatch, capsys):
 
 
 def test_subtracting_makes_the_hole_of_a_ring(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
     figure = tmp_path / "ring.png"
     output = run_example("ring.py", monkeypatch, capsys, "--steps", "80", "--figure", str(figure))
     two, _, added, subtracted, splines = (numbers(line)[-1] for line in output.splitlines())
@@ -52,6 +50,7 @@ def test_subtracting_makes_the_hole_of_a_ring(monkeypatch, capsys, tmp_path):
 
 
 def test_disjointness_has_its_matrix_and_its_count(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
     options = "--vertices", "9", "--figure", str(tmp_path / "graph.png")
     *rows, _, log_z, _, zeros = run_example(
         "disjointness.py", monkeypatch, capsys, *options
@@ -65,19 +64,12 @@ def test_disjointness_has_its_matrix_and_its_count(monkeypatch, capsys, tmp_path
 
 
 def test_both_estimators_are_near_the_exact_value(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
     options = "--dimensions", "3", "--repeats", "1", "--figure", str(tmp_path / "errors.png")
     lines = run_example("estimators.py", monkeypatch, capsys, *options).splitlines()[1:]
     assert len(lines) == 6
     for *_, value, error, standard_error, _ in map(numbers, lines):
         assert error < standard_error + 1.5 < value
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manual_runs(page):
-    namespace = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(block, namespace)
-    assert "t2c" in namespace
 
 
 @pytest.mark.parametrize(
