@@ -99,6 +99,13 @@ def test_wide_bonds_are_truncated_as_accurately_as_narrow_ones(decay):
         assert_isometry(core.flatten(0, 1))
 
 
+def test_a_long_thin_unfolding_is_factored_in_blocks():
+    dense = naive_train(random_cores([4, 200, 200], [3, 2], torch.complex128))
+    result = t2c.MPS.from_dense(dense)
+    assert result.ranks == (3, 2)
+    assert_near(result.dense(), dense)
+
+
 def test_one_bond_is_truncated_optimally():
     matrix = torch.randn(5, 7, dtype=torch.float64)
     singular = torch.linalg.svdvals(matrix)

@@ -121,3 +121,15 @@ def test_what_is_no_state_is_refused():
         t2c.to_circuit(state)
     with pytest.raises(TypeError, match="from_dense"):
         t2c.to_circuit(state.to_dense(["k0", "k1", "k2", "extra"], to_qarray=True))
+
+
+@pytest.mark.parametrize(("length", "cyclic"), [(4, False), (4, True), (2, True)])
+def test_an_mpo_gives_the_energy_of_its_matrix(length, cyclic):
+    mpo = qtn.MPO_rand(length, 3, cyclic=cyclic, dtype=complex, seed=0)
+    state = qtn.MPS_rand_state(length, 2, dtype=complex, seed=1)
+    vector = np.asarray(state.to_dense()).ravel()
+    expected = vector.conj() @ np.asarray(mpo.to_dense()) @ vector
+    mpo.exponent = 2.0
+    assert t2c.physics.energy(state, mpo).item() == pytest.approx(100 * expected)
+    with pytest.raises(TypeError, match="MatrixProductState is no MPO"):
+        t2c.physics.energy(state, state)

@@ -64,6 +64,7 @@ def test_charges_are_found_again_in_any_gauge(conserve, dtype):
     assert_near(amplitudes(back), amplitudes(psi) / psi.norm, dtype)
     assert back.chi == psi.chi and back.get_total_charge(True) == psi.get_total_charge(True)
     assert back.overlap(psi) == pytest.approx(psi.norm, rel=1e-5)
+    assert np.abs(back.norm_test()).max() < 1e-12
 
 
 def test_a_state_of_mixed_charge_is_refused():
@@ -108,3 +109,25 @@ def test_what_tenpy_or_a_train_cannot_hold_is_refused():
     for core, log_scale in zip([[0.0], [1.0], [1.0]], [0, 800, -800], strict=True):
         with pytest.raises(ValueError, match="TeNPy cannot hold"):
             to_tenpy(t2c.TensorTrain([core], log_scale=log_scale))
+
+
+@pytest.mark.parametrize("plus_adjoint", [False, True])
+def test_an_mpo_gives_tenpys_energy(plus_adjoint):
+    psi = charged()
+    terms = tenpy.networks.terms.TermList(
+        [[("Sp", 0), ("Sm", 2)], [("Sz", 1)], [("Sm", 1), ("Sp", 2), ("Sz", 3)]], [1 + 2j, 0.7, -3j]
+    )
+    graph = tenpy.networks.mpo.MPOGraph.from_term_list(
+        terms, psi.sites, "finite", unit_cell_width=4
+    )
+    mpo = graph.build_MPO()
+    mpo.explicit_plus_hc = plus_adjoint
+    assert t2c.physics.energy(psi, mpo).item() == pytest.approx(mpo.expectation_value(psi))
+
+
+def test_what_is_no_finite_mpo_is_refused():
+    model = tenpy.TFIChain({"L": 4, "bc_MPS": "infinite"})
+    with pytest.raises(ValueError, match="MPO with bc='infinite'"):
+        t2c.physics.energy(states.train(), model.H_MPO)
+    with pytest.raises(TypeError, match=r"TFIChain.*finite MPO"):
+        t2c.physics.energy(states.train(), model)

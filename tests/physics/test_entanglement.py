@@ -14,7 +14,7 @@ from tests.physics.dense import (
     random_train,
     state_of,
 )
-from tests.reference import assert_near
+from tests.reference import all_rows, assert_near
 from tn2circ import physics
 from tn2circ.physics import entanglement
 
@@ -68,6 +68,25 @@ def test_gradients(name, dtype, monkeypatch):
         lambda: physics.entanglement_entropy(state),
     ]:
         assert_slope(function, *state.parameters())
+
+
+@pytest.mark.parametrize("layer", ["cp", "tucker"])
+def test_one_cut_of_a_shuffled_tree(layer):
+    tree = (((5, 0), (3, 6)), ((1, 4), 2))
+    state = t2c.random_circuit(tree, units=3, num_states=2, layer=layer, dtype=torch.complex128)
+    state.store.weights.data.normal_()
+    amplitudes = state(all_rows([2] * 7)).detach()
+    for cut in range(1, 7):
+        expected = torch.linalg.svdvals(amplitudes.view(2**cut, -1) / amplitudes.norm()).square()
+        spectrum = physics.entanglement_spectrum(state, cut)
+        assert_near(torch.cat([spectrum, 0 * expected])[: len(expected)], expected)
+
+
+def test_the_middle_cut_of_a_tree_needs_no_train():
+    state = t2c.random_circuit(t2c.trees.balanced(128), units=6, num_states=2, dtype=torch.float64)
+    with t2c.memory_limit(2**22):
+        second = physics.entanglement_entropy(state, 64, alpha=2)
+    assert second.item() == pytest.approx(-physics.purity(state, range(64), log=True).item())
 
 
 def test_equal_and_zero_schmidt_values_have_finite_gradients():

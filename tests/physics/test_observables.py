@@ -24,7 +24,7 @@ from tn2circ.engine import sandwiches
 from tn2circ.engine.plan import Plan
 from tn2circ.layers import Hadamard, Sum
 from tn2circ.leaves import Gaussian, Indicator, Table
-from tn2circ.physics import observables
+from tn2circ.physics import observables, trains
 
 
 def matrices(sizes, dtype=WIDE):
@@ -67,7 +67,8 @@ def test_connected_correlations_follow_the_order_of_their_sites(name, route):
     assert_near(physics.local_expectations(state, a, sites=sites), means[sites])
 
 
-def test_correlations_hold_one_stack_of_messages_at_a_time():
+def test_correlations_hold_one_stack_of_messages_at_a_time(monkeypatch):
+    monkeypatch.setattr(trains, "_RANGE", 0)
     state = random_train([2] * 60, 16, torch.float64)
     with t2c.memory_limit(8 * 16**2 * 60**2 / 4):  # what all stacks would take together
         table = physics.correlations(state, "Z", "X")

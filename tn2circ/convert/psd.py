@@ -84,7 +84,8 @@ def _of_amplitude(circuit: Circuit) -> _Form:
                 for op, inputs, _ in map(graph.__getitem__, region.leaves)
             ]
             log_mass, mean, std = (torch.cat(own, 2)[0, 0] for own in zip(*parts, strict=True))
-            leaves[region.variable] = log_mass, mean, _one_width(std, region.variable)
+            leaves[region.variable] = log_mass, mean, std
+    widths = _tied_widths({variable: std for variable, (*_, std) in leaves.items()})
 
     inner = [k for k in range(len(network.sizes)) if k != network.output]
     _check_anchors(*(network.sizes[k] for k in inner))
@@ -97,7 +98,7 @@ def _of_amplitude(circuit: Circuit) -> _Form:
     units = {k: values[leg][kept] for k, leg in zip(sorted(leaves), network.legs, strict=True)}
     logs = torch.stack([leaves[k][0][own] for k, own in units.items()]).sum(0) + network.log_scale
     root = (root[:, kept] * UnitScaled.of_log(logs, torch.float64))[None]
-    normals = {k: (leaves[k][1][own], leaves[k][2]) for k, own in units.items()}
+    normals = {k: (leaves[k][1][own], widths[k]) for k, own in units.items()}
     return _Form((root.conj().mT @ root)[0], normals)
 
 
@@ -144,24 +145,27 @@ def _add(a: _Form, b: _Form) -> _Form:
     if a.normals.keys() != b.normals.keys():
         raise ValueError("This sum is no PSD model, because its terms have different variables.")
     _check_anchors(a.matrix.shape[0] + b.matrix.shape[0])
-    normals = {
-        k: (torch.cat([means, b.normals[k][0]]), _one_width(torch.stack([std, b.normals[k][1]]), k))
-        for k, (means, std) in a.normals.items()
-    }
+    widths = _tied_widths({k: torch.stack([a.normals[k][1], b.normals[k][1]]) for k in a.normals})
+    normals = {k: (torch.cat([a.normals[k][0], b.normals[k][0]]), widths[k]) for k in widths}
     mantissa = torch.block_diag(a.matrix.mantissa, b.matrix.mantissa)
     exponent = torch.block_diag(a.matrix.exponent, b.matrix.exponent)
     return _Form(UnitScaled.of(mantissa, exponent), normals)
 
 
-def _one_width(stds: Tensor, variable: int) -> Tensor:
-    lowest, highest = stds.aminmax()
-    if highest - lowest > 4 * torch.finfo(stds.dtype).eps * highest:  # a product's rounding
+def _tied_widths(stds: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Return the one width that each variable's Gaussians have, to the rounding of a product."""
+    if not stds:
+        return {}
+    ranges = zip(*(own.aminmax() for own in stds.values()), strict=True)
+    lowest, highest = map(torch.stack, ranges)
+    is_untied = highest - lowest > 4 * torch.finfo(highest.dtype).eps * highest
+    for (k,) in is_untied.nonzero()[:1].tolist():
         raise ValueError(
             f"A PSD model has one width for each variable, but those of variable "
-            f"{variable} range from {lowest.item():g} to {highest.item():g}. "
+            f"{list(stds)[k]} range from {lowest[k].item():g} to {highest[k].item():g}. "
             "Give its Gaussians a single `std`, which training keeps tied."
         )
-    return highest
+    return dict(zip(stds, highest, strict=True))
 
 
 def _check_anchors(*counts: int) -> None:

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from tn2circ.circuit import Circuit
 
+T = TypeVar("T")
 Source = Any  # a circuit, a network, a plain model, or another library's object
 
 # For each other library, by the name of its package: the function that reads its objects.
 readers: dict[str, Callable[[Any], Source]] = {}
 # Readers of plain tuples and lists, which return None for those that are not their library's.
 sequence_readers: list[Callable[[Any], Source | None]] = []
+# Readers of operators, which give cores (left, out, in, right).
+mpo_readers: dict[str, Callable[[Any], list[Any]]] = {}
 
 
 @runtime_checkable
@@ -46,9 +49,14 @@ def to_circuit(source: Source) -> Circuit:
 
 def read_foreign(source: Source) -> Source | None:
     """Return the network of another library's object, or None if it is no such object."""
-    for kind in type(source).__mro__:
-        if reader := readers.get(kind.__module__.partition(".")[0]):
-            return reader(source)
+    if reader := reader_of(source, readers):
+        return reader(source)
     if isinstance(source, tuple | list) and source:
         return next(filter(None, (reader(source) for reader in sequence_readers)), None)
     return None
+
+
+def reader_of(source: object, known: dict[str, Callable[[Any], T]]) -> Callable[[Any], T] | None:
+    """Return the reader for the library that defines an object's class, or one of its bases."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(source).__mro__)
+    return next(filter(None, map(known.get, packages)), None)

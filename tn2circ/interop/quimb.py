@@ -1,17 +1,20 @@
-"""quimb: matrix product states, open or cyclic, PEPS, gate circuits and general networks."""
+"""quimb: matrix product states, open or cyclic, PEPS, gate circuits, general networks, MPOs."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from tn2circ.convert import to_network
-from tn2circ.convert.sources import Source, readers
+from tn2circ.convert.sources import Source, mpo_readers, readers
 from tn2circ.errors import require
 from tn2circ.interop.exports import arrays_and_rest, own_format
-from tn2circ.interop.geometry import grid_width, lattice, simplest
+from tn2circ.interop.geometry import chain_cores, grid_width, lattice, simplest
+from tn2circ.limits import check_size
 from tn2circ.networks import TensorNetwork, TensorRing, TensorTrain
+from tn2circ.scaled import share_scale
 
 _LN10 = math.log(10)
 
@@ -36,6 +39,10 @@ def from_quimb(
             "of quimb.tensor. For a dense array, use TensorTrain.from_dense."
         )
     variables = _open_indices(network) if output_inds is None else list(output_inds)
+    return simplest(_as_network(network, variables))
+
+
+def _as_network(network: Any, variables: list[str]) -> TensorNetwork:
     summed = set(network.outer_inds()).difference(variables)
     tensors = [t.data for t in network.tensors]
     if foreign := [type(array).__name__ for array in tensors if hasattr(array, "blocks")]:
@@ -45,7 +52,7 @@ def from_quimb(
         tensors.append(np.ones(network.ind_size(name), np.float32))
         indices.append((name,))
     log_scale = float(network.exponent) * _LN10
-    return simplest(TensorNetwork(tensors, indices, variables, log_scale=log_scale))
+    return TensorNetwork(tensors, indices, variables, log_scale=log_scale)
 
 
 def _open_indices(network: Any) -> list[str]:
@@ -61,6 +68,25 @@ def _open_indices(network: Any) -> list[str]:
     if hyper := [index for index, owners in network.ind_map.items() if len(owners) > 2]:
         raise ValueError(f"The hyper-index {hyper[0]!r} may be open or summed. {remedy}")
     return outer
+
+
+def _read_mpo(mpo: Any) -> list[torch.Tensor]:
+    cores = None
+    if hasattr(mpo, "upper_ind"):  # the upper index is the row
+        legs = [k for s in mpo.gen_sites_present() for k in (mpo.upper_ind(s), mpo.lower_ind(s))]
+        cores = chain_cores(network := _as_network(mpo, legs), legs_per_site=2)
+    if not cores:
+        raise TypeError(
+            f"quimb's {type(mpo).__name__} is no MPO. Pass a MatrixProductOperator with one "
+            "tensor for each site."
+        )
+    if (width := len(cores[0])) > 1:  # a cyclic one carries its closing bond along
+        check_size("This cyclic MPO, as an open one,", [width**2, sum(map(torch.numel, cores))], 16)
+        eye = torch.eye(width, dtype=network.dtype, device=cores[0].device)
+        cores = [torch.kron(eye[:, None, None], core.contiguous()) for core in cores]
+        cores[0] = cores[0][:: width + 1].sum(0, keepdim=True)
+        cores[-1] = cores[-1][..., :: width + 1].sum(3, keepdim=True)
+    return share_scale(cores, network.log_scale, network.dtype)
 
 
 def to_quimb(network: Source) -> Any:
@@ -105,4 +131,4 @@ def _general(network: TensorNetwork, qtn: Any) -> Any:
     return state.view_as_(kind, sites=tuple(range(n)), site_ind_id="k{}", site_tag_id="I{}")
 
 
-readers["quimb"] = from_quimb
+readers["quimb"], mpo_readers["quimb"] = from_quimb, _read_mpo

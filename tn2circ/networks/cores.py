@@ -39,6 +39,7 @@ class Cores:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of states of each site."""
         return tuple(core.shape[1] for core in self.cores)
 
     @property
@@ -48,6 +49,7 @@ class Cores:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that all its arrays share."""
         return self.cores[0].dtype
 
     def __repr__(self) -> str:

@@ -43,14 +43,17 @@ class CP:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of states of each variable."""
         return tuple(len(factor) for factor in self.factors)
 
     @property
     def rank(self) -> int:
+        """The number of rank-one terms."""
         return self.factors[0].shape[1]
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that all its arrays share."""
         return self.weights.dtype
 
     def dense(self) -> Tensor:

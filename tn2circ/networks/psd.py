@@ -52,6 +52,7 @@ class PSDModel:
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the matrix. Anchors and lengthscale have its real counterpart."""
         return self.matrix.dtype
 
     def __repr__(self) -> str:

@@ -43,10 +43,12 @@ class TensorNetwork:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of states of each variable."""
         return tuple(self.sizes[name] for name in self.variables)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that all its arrays share."""
         return self.tensors[0].dtype
 
     def operands(self) -> tuple[list[tuple[Tensor, Labels]], Labels]:

@@ -17,6 +17,7 @@ class TensorRing(Cores):
     _IS_CLOSED = True
 
     def as_network(self) -> TensorNetwork:
+        """Return the same ring as a general network, whose index k is variable k."""
         n = len(self.cores)
         indices = [(n + site, site, n + (site + 1) % n) for site in range(n)]
         return TensorNetwork(self.cores, indices, range(n), log_scale=self.log_scale)

@@ -48,15 +48,18 @@ class Tucker:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of states of each variable."""
         states = {mode: len(factor) for mode, factor in zip(self.modes, self.factors, strict=True)}
         return tuple(states.get(mode, rank) for mode, rank in enumerate(self.ranks))
 
     @property
     def ranks(self) -> tuple[int, ...]:
+        """The shape of the core."""
         return tuple(self.core.shape)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that all its arrays share."""
         return self.core.dtype
 
     def dense(self) -> Tensor:

@@ -1,5 +1,6 @@
 """Measurements of every site, in bases that differ from row to row."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,14 +9,15 @@ from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, check_axes
 from tn2circ.circuit import Circuit
-from tn2circ.circuit.rows import name_row
+from tn2circ.circuit.batches import broadcast, name_row
 from tn2circ.convert.sources import Source
 from tn2circ.engine.sampling.unconditional import CanonicalSampler
 from tn2circ.graph.expressions import Base, Expression
 from tn2circ.graph.nodes import Node, OneHot, Operand, append, einsum_node, rewrite
-from tn2circ.models.evidence import broadcast, read_evidence
+from tn2circ.limits import computing_on
+from tn2circ.models.evidence import read_evidence
 from tn2circ.models.masses import Masses
-from tn2circ.physics.operators import for_each_site, pauli_bases, read_array
+from tn2circ.physics.operators import for_each_site, pauli_bases, read_arrays
 from tn2circ.physics.states import Place, State, at_most_one, dtype_of, weight_at
 
 _LETTERS = "XYZ"
@@ -73,7 +75,7 @@ def measure(
     def bras_of(part: slice, site: int) -> Tensor:
         return tables[site][rows[part, site]].to(snapshot.dtype)
 
-    with torch.autocast(rows.device.type, enabled=False):
+    with computing_on(rows.device):
         CanonicalSampler(state.expression, snapshot).fill(outcomes, snapshot, generator, bras_of)
     return outcomes.view(bases.shape)
 
@@ -101,35 +103,36 @@ def _read_bases(state: State, bases: ArrayLike, vectors: ArrayLike) -> tuple[lis
     """Return each site's bras (basis, outcome, state), and the rows' bases as integers."""
     sites, is_pauli = state.sites(), vectors is None
     vectors = pauli_bases(dtype=state.circuit.dtype) if is_pauli else vectors
-    known: dict[int, Tensor] = {}
-    arrays = for_each_site(vectors, sites, "vectors")
-    for site, array in zip(sites, arrays, strict=True):
-        if id(array) not in known:
-            known[id(array)] = _read_vectors(array, f"`vectors` of site {site}", state).mH
-        if (size := known[id(array)].shape[2]) != state.num_states[site]:
+    names = [f"`vectors` of site {site}" for site in sites]
+    kets = read_arrays(for_each_site(vectors, sites, "vectors"), names, state)
+    _check_vectors(dict(zip(kets[::-1], names[::-1], strict=True)))
+    for site, own in zip(sites, kets, strict=True):
+        if (size := own.shape[1]) != state.num_states[site]:
             raise ValueError(
                 f"Site {site} has {state.num_states[site]} states, but "
                 f"{'the Pauli bases' if is_pauli else 'its `vectors`'} have {size}. "
                 "Pass `vectors` as (basis, state, outcome), or a mapping with those of each site."
             )
-    bras = [known[id(array)] for array in arrays]
+    bras = list(map(functools.cache(torch.adjoint), kets))
     if is_pauli and not isinstance(bases, Tensor):
         bases = _spell(bases, state.circuit.columns.count)
     counts = _by_column(state, [len(bra) for bra in bras])
     return bras, _read_numbers(state, bases, "bases", counts, allows_missing=False).long()
 
 
-def _read_vectors(array: ArrayLike, name: str, state: State) -> Tensor:
-    check_axes(kets := read_array(array, name, state), name, "basis", "state", "outcome")
-    plain = kets.detach()
-    errors = (plain @ plain.mH - torch.eye(kets.shape[1], device=kets.device)).abs().amax((1, 2))
-    if errors.max() > 1e-5:
+def _check_vectors(names: dict[Tensor, str]) -> None:
+    errors = []
+    for kets, name in names.items():
+        check_axes(kets := kets.detach(), name, "basis", "state", "outcome")
+        eye = torch.eye(kets.shape[1], device=kets.device)
+        errors.append((kets @ kets.mH - eye).abs().amax((1, 2)))
+    if torch.cat(errors).max() > 1e-5:
+        worst, name = max(zip(errors, names.values(), strict=True), key=lambda pair: pair[0].max())
         raise ValueError(
-            f"In {name}, the projectors of basis {int(errors.argmax())} miss the identity by "
-            f"{errors.max():.2g}, so its probabilities would not sum to 1. Give each basis "
+            f"In {name}, the projectors of basis {int(worst.argmax())} miss the identity by "
+            f"{worst.max():.2g}, so its probabilities would not sum to 1. Give each basis "
             "orthonormal columns, to at least six digits."
         )
-    return kets
 
 
 def _spell(bases: ArrayLike, num_sites: int) -> ArrayLike:

@@ -1,6 +1,7 @@
 """Expectation values. All are divided by <psi|psi>, and differentiable by state and operators."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,11 +61,12 @@ def expectation(state: Source, operators: Mapping[int, ArrayLike]) -> Tensor:
     return _average(state, {site: matrix.T[None, :, :, None] for site, matrix in chosen.items()})
 
 
-def energy(state: Source, mpo: Sequence[ArrayLike]) -> Tensor:
+def energy(state: Source, mpo: Any) -> Tensor:
     """Return <psi|H|psi> / <psi|psi>, which has a complex dtype if the state or the MPO has.
 
     Args:
         mpo: a core (left, out, in, right) for each site. The end cores may lack their outer axis.
+            quimb's `MatrixProductOperator` and TeNPy's finite `MPO` serve too.
 
     Cost:
         O(n d w r^3) on a train of rank r, for an MPO of rank w. On any other tree a layer's

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from tn2circ.arrays import (
     check_finite,
     resolve_dtype,
 )
+from tn2circ.convert.sources import mpo_readers, reader_of
 from tn2circ.errors import format_variables
 from tn2circ.networks.dense import as_list
 from tn2circ.physics.states import State
@@ -48,13 +50,22 @@ def pauli_bases(*, dtype: torch.dtype | None = None) -> Tensor:
     return torch.tensor(vectors, dtype=resolve_dtype(dtype).to_complex(), device="cpu")
 
 
-def read_array(array: ArrayLike, name: str, state: State) -> Tensor:
-    """Return a tensor on the state's device, through which gradients still flow."""
-    tensor = as_tensor(array, name)
-    dtype = tensor.dtype if tensor.dtype in DTYPES else as_parameter(tensor, name).dtype
-    tensor = tensor.to(state.circuit.device, dtype)
-    check_finite(tensor.detach(), name)
-    return tensor
+def read_arrays(arrays: Sequence[ArrayLike], names: Sequence[str], state: State) -> list[Tensor]:
+    """Return finite tensors on the state's device, through which gradients still flow.
+
+    An array that is there several times becomes one tensor.
+    """
+    known: dict[int, tuple[Tensor, str]] = {}
+    for array, name in zip(arrays, names, strict=True):
+        if id(array) not in known:
+            tensor = as_tensor(array, name)
+            dtype = tensor.dtype if tensor.dtype in DTYPES else as_parameter(tensor, name).dtype
+            tensor = tensor.to(state.circuit.device, dtype, non_blocking=tensor.is_cpu)
+            known[id(array)] = tensor, name
+    if known and not torch.stack([t.detach().sum() for t, _ in known.values()]).isfinite().all():
+        for tensor, name in known.values():
+            check_finite(tensor.detach(), name)
+    return [known[id(array)][0] for array in arrays]
 
 
 def for_each_site(operator: object, sites: Sequence[int], name: str) -> list:
@@ -71,40 +82,36 @@ def for_each_site(operator: object, sites: Sequence[int], name: str) -> list:
 
 def read_matrices(matrices: Sequence, sites: Sequence[int], state: State) -> list[Tensor]:
     """Return each site's matrix as (in, out). What several sites share stays one tensor."""
-    known: dict[int, Tensor] = {}
-    for matrix, site in zip(matrices, sites, strict=True):
-        name, size = f"The matrix on site {site}", state.num_states[site]
-        if id(matrix) not in known:
-            is_named = isinstance(matrix, str)
-            array = pauli(matrix, dtype=state.circuit.dtype) if is_named else matrix
-            check_axes(tensor := read_array(array, name, state), name, "out", "in")
-            known[id(matrix)] = tensor.T
-        if (shape := tuple(known[id(matrix)].shape)) != (size, size):
+    named = functools.cache(functools.partial(pauli, dtype=state.circuit.dtype))
+    arrays = [named(matrix) if isinstance(matrix, str) else matrix for matrix in matrices]
+    names = [f"The matrix on site {site}" for site in sites]
+    tensors = read_arrays(arrays, names, state)
+    for tensor, name, site in zip(tensors, names, sites, strict=True):
+        if tensor.shape != (size := state.num_states[site], size):
+            check_axes(tensor, name, "out", "in")
             raise ValueError(
-                f"{name} has shape {shape[::-1]}, but that site has {size} states. "
+                f"{name} has shape {tuple(tensor.shape)}, but that site has {size} states. "
                 f"Give it a {size} x {size} matrix."
             )
-    return [known[id(matrix)] for matrix in matrices]
+    return list(map(functools.cache(torch.t), tensors))
 
 
-def read_mpo(mpo: Sequence[ArrayLike], state: State) -> list[Tensor]:
+def read_mpo(mpo: Any, state: State) -> list[Tensor]:
     """Return an MPO's cores as (left, out, in, right), one for each site in order."""
-    arrays, sites = as_list(mpo, "mpo"), state.sites()
+    reader = reader_of(mpo, mpo_readers)
+    arrays, sites = reader(mpo) if reader else as_list(mpo, "mpo"), state.sites()
     if len(arrays) != len(sites):
         raise ValueError(
             f"The MPO has {len(arrays)} cores, but the state has {len(sites)} sites. "
             "Give one core for each site, with an identity where it does not act."
         )
-    known: dict[int, Tensor] = {}
-    cores, rank = [], 1
-    for number, (array, site) in enumerate(zip(arrays, sites, strict=True)):
-        name, size, is_last = f"MPO core {number}", state.num_states[site], site == sites[-1]
-        if (core := known.get(id(array))) is None:
-            core = known[id(array)] = read_array(array, name, state)
-        shape = tuple(core.shape)
-        if is_last and core.ndim in (3, 3 - (number == 0)):
+    names, cores, rank = [f"MPO core {number}" for number in range(len(sites))], [], 1
+    for core, name, site in zip(read_arrays(arrays, names, state), names, sites, strict=True):
+        shape, size = tuple(core.shape), state.num_states[site]
+        is_first, is_last = site == sites[0], site == sites[-1]
+        if is_last and core.ndim in (3, 3 - is_first):
             core = core[..., None]
-        if number == 0 and core.ndim == 3:
+        if is_first and core.ndim == 3:
             core = core[None]
         check_axes(core, name, *_MPO_AXES)
         if core.shape != (rank, size, size, right := 1 if is_last else core.shape[3]):
@@ -136,7 +143,9 @@ def with_identity(cores: list[Tensor]) -> list[Tensor] | None:
         return values
 
     for state in (0, -1):
-        if all(core[..., state].equal(column(*core.shape[:2], state)) for core in distinct):
+        found = [core[..., state].flatten() for core in distinct]
+        wanted = [column(*core.shape[:2], state).flatten() for core in distinct]
+        if not found or torch.cat(found).equal(torch.cat(wanted)):
             last = column(*cores[-1].shape[:2], state)[..., None]
             return [*cores[:-1], torch.cat([cores[-1], last], 3)]
     return None
