@@ -74,7 +74,7 @@ class World:
         self.tree = t2c.trees.chain(order) if self.is_chain else self._tree(order)
 
     def __repr__(self):
-        names = "dtype scales spread zeros is_positive is_chain legs".split()
+        names = ["dtype", "scales", "spread", "zeros", "is_positive", "is_chain", "legs"]
         shown = names if self.is_long else [*names, "kinds", "tree"]
         return ", ".join(f"{name}={getattr(self, name)}" for name in shown)
 

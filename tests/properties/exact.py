@@ -73,7 +73,7 @@ def evaluate(output, grid, hidden, at_zeros):
     @functools.cache
     def units(layer):
         inputs = [units(part) for part in layer.inputs]
-        x = None if inputs else grid.x[:, hidden[layer] if layer in hidden else layer.variable]
+        x = None if inputs else grid.x[:, hidden.get(layer) or layer.variable]
         match layer:
             case Sum():
                 return np.concatenate(inputs, 2) @ versions(layer.weight).mT

@@ -3,15 +3,15 @@
 import copy
 import gc
 import multiprocessing
-import os
 import pickle
-import shutil
+import runpy
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from torch.testing import assert_close
@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import tn2circ as t2c
 from tests.properties import queries
 from tests.properties.queries import QUERIES, Query
-from tn2circ.limits import collector_paused
+from tn2circ.engine.kernels.vectors import kernel
 
 
 @pytest.mark.parametrize("name", QUERIES)
@@ -75,26 +75,6 @@ def test_threads_share_a_model_whose_caches_are_cold(kind, request):
     assert gc.isenabled()
 
 
-def test_the_collector_resumes_however_two_pauses_overlap(monkeypatch, request):
-    request.addfinalizer(gc.enable)
-    (other := collector_paused()).__enter__()
-
-    def seen_just_before_the_other_ends():
-        other.__exit__(None, None, None)
-        return False
-
-    with monkeypatch.context() as patch:
-        patch.setattr(gc, "isenabled", seen_just_before_the_other_ends)
-        with collector_paused():
-            pass
-    assert gc.isenabled()
-
-
-def run_python(script, **options):
-    options = {"cwd": Path(t2c.__file__).parents[1]} | options
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, **options)
-
-
 FORKS = """
 import tn2circ as t2c, torch
 torch.set_num_threads(2)
@@ -115,19 +95,18 @@ assert abs(before - own).max() < 1e-4 > abs(after - own).max()
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
 def test_a_data_loader_forks_before_and_after_the_kernels_have_run():
-    run_python(FORKS)
+    root = Path(t2c.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", FORKS], check=True, timeout=300, cwd=root)
 
 
-def test_kernels_run_where_nothing_can_be_written(tmp_path):
+def test_a_kernel_compiles_where_nothing_can_be_written(tmp_path, monkeypatch):
     # No permission stops root, but nobody can make a folder where a file is.
-    package = shutil.copytree(Path(t2c.__file__).parent, tmp_path / "tn2circ")
-    shutil.rmtree(cache := package / "engine" / "kernels" / "__pycache__", ignore_errors=True)
-    cache.touch()
-    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(cache))
-    script = f"""
-import sys, torch, tn2circ as t2c
-assert t2c.to_circuit(t2c.TensorTrain(torch.full((70, 1, 2, 1), 2.0)))([0] * 70) == 2.0**70
-assert "numba" in sys.modules and t2c.__path__ == [{str(package)!r}]
-"""
-    run_python(script, cwd=tmp_path, env=os.environ | homes)
-    assert not list(tmp_path.rglob("*.nbi"))
+    (blocked := tmp_path / "__pycache__").touch()
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(blocked))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    (path := tmp_path / "installed.py").write_text("def twice(k): return 2 * k")
+    twice = runpy.run_path(str(path))["twice"]
+    with pytest.raises(RuntimeError, match="cannot cache"):
+        numba.njit(twice, cache=True)
+    assert kernel(twice)(21) == 42

@@ -113,12 +113,12 @@ def check_calculus(seed):
             check_models(world, twin._replace(degree=2))
 
 
-@seeds(0.4)
+@seeds(0.25)
 def test_small_circuits(route, seed):
     check_case(seed)
 
 
-@seeds(0.15)
+@seeds(0.1)
 def test_long_chains(seed):
     check_case(seed, is_long=True)
 

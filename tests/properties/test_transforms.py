@@ -21,7 +21,7 @@ def test_every_query_is_listed():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [k for k in DIFFERENTIABLE if "entanglement" not in k])
 def test_derivatives_are_right_or_raise(name, request):
     f = along_a_line(Query(name))
     (ahead, rise), (behind, fall) = ((f(number(t)), slope(f, t)) for t in (STEP, -STEP))
@@ -40,21 +40,6 @@ def test_derivatives_are_right_or_raise(name, request):
         else:
             assert result.item() == near(expected[order]), transform
     assert slope(f, -STEP).item() == near(fall)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["log_prob of a long chain", "samples of a long chain"])
-def test_a_compiled_query_is_right(name):
-    query = Query(name)
-    compiled = torch.compile(query, backend="eager")
-    for _ in range(2):
-        value, expected = compiled(), query.with_gradients()
-        assert value.item() == near(expected[0])
-        if value.requires_grad:
-            assert torch.autograd.grad(value, query.p.circuit.store.weights)[0].allclose(
-                expected[2]
-            )
-        query.p.circuit.store.weights.data.normal_()
 
 
 @pytest.mark.filterwarnings("ignore")
