@@ -91,6 +91,11 @@ def test_the_default_limits_hold_a_small_and_distant_mode(ax):
     assert_allclose(y, 0.995 * normal(x, 1e3, 1) + 0.005 * normal(x, 1.1e3, 1), atol=1e-300)
 
 
+def test_the_default_limits_resolve_a_narrow_peak_far_from_zero(ax):
+    t2c.plot.density(t2c.gaussian_mixture([1.0], [[1e6]], [[1e-3]]), ax=ax)
+    assert_allclose(np.subtract(ax.get_xlim(), 1e6), [-3.5e-3, 3.5e-3], rtol=1e-6)
+
+
 def test_the_default_limits_follow_a_bounded_domain_and_the_evidence(ax):
     flat = t2c.Monotone(t2c.Circuit(Spline(0, [[1.0]] * 4, (10, 12))))
     x, y = t2c.plot.density(flat, ax=ax).lines[0].get_data()

@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tn2circ as t2c
-from tests.plot.test_densities import BORN, labelled
+from tests.plot.test_densities import BORN, JOINT, labelled
 from tn2circ import plot
 
 RUN = t2c.History([3.0, 2.0, 1.0], [3.5, 2.5, 2.75], [0.1, 0.3, 0.4], 9, 2, 2.5, "epochs")
@@ -149,3 +149,15 @@ def test_without_matplotlib_a_picture_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="`pip install matplotlib`"):
         plot.history(RUN)
+
+
+def test_models_and_rows_may_be_on_a_gpu(gpu, ax):
+    born = t2c.Squared(t2c.to_tensor_train(BORN)).to(gpu)
+    x = torch.tensor([0.0, 1.0], device=gpu, requires_grad=True)
+    plot.density(labelled(3).to(gpu), 0, x, ax=plot.entanglement(born, ax=plot.ranks(born, ax=ax)))
+    plot.samples(x, ax=plot.density(born, [0, 1], ax=plot.circuit(born, ax=ax)))
+    plot.density(labelled(3), 0, [0, 1], ax=plot.entanglement(BORN, ax=plot.ranks(BORN, ax=ax)))
+    for there, here in zip(ax.lines[:3], ax.lines[3:], strict=True):
+        assert_allclose(there.get_xydata(), here.get_xydata(), atol=1e-12)
+    assert_allclose(ax.images[0].get_array(), JOINT.sum(2).T)
+    assert ax.images[1].get_array().tolist() == [[0, 1]]

@@ -147,7 +147,8 @@ def _bulk(model: Model, variable: int, row: Tensor) -> np.ndarray:
     """Return the nearest half standard deviations beyond which no more than `_TAIL` lies."""
     mean, variance = (moment[variable].double() for moment in model.moments(row))
     reach = math.ceil(_TAIL**-0.5)  # enough for any distribution, by Chebyshev's inequality
-    edges = mean + variance.sqrt() * torch.arange(-reach, reach + 0.1, 0.5, device=row.device)
+    steps = torch.arange(-reach, reach + 0.1, 0.5, dtype=row.dtype, device=row.device)
+    edges = mean + variance.sqrt() * steps
     high = row.new_full((len(edges), len(row)), math.inf)
     high[:, variable] = edges
     below, places = to_numpy(model.log_box_prob(-math.inf, high, row).exp()), to_numpy(edges)

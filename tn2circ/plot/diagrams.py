@@ -9,7 +9,7 @@ from tn2circ.plot.axes import Axes, axes_of, matplotlib
 from tn2circ.plot.folding import PRODUCTS, Box, fold
 
 _FONT, _LETTER, _CELL, _GAP, _LOOP, _CARDS = 8.5, 5.0, 14.0, 24.0, 16.0, 4.0
-_SUM, _PRODUCT, _LEAF, _INK = "#cfe2f5", "#fde3c0", "#d5ecd0", "0.25"
+_SUM, _PRODUCT, _LEAF, _INK = "#cfe2f5", "#fde3c0", "#d5ecd0", "0.35"
 
 
 class _Cell(NamedTuple):
