@@ -1,5 +1,6 @@
 """The chain kernels at sizes where they are the default, against plain loops."""
 
+import math
 import multiprocessing
 import os
 import subprocess
@@ -10,9 +11,12 @@ import pytest
 import torch
 
 import tn2circ as t2c
-from tests.benchmarks import baselines
-from tests.reference import assert_near, random_cores
+from tests.engine import plain_loops
+from tests.reference import assert_fits, assert_near, naive_train, random_cores
+from tests.trains import closed, diagonal
 from tn2circ.engine.kernels import threads
+from tn2circ.engine.plan import Plan
+from tn2circ.engine.sampling import choice
 
 
 def ragged_model(dtype=torch.float64, sites=71):
@@ -25,18 +29,7 @@ def ragged_model(dtype=torch.float64, sites=71):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("num_rows", [1, 7, 3001])
 def test_values_and_gradients_match_plain_loops(dtype, num_rows):
-    model, cores = ragged_model(dtype)
-    x, weights = model.sample(num_rows), torch.randn(num_rows, dtype=torch.float64)
-    cores = [core.requires_grad_() for core in cores]
-    expected = 2 * baselines.log_amplitude(cores, x) - baselines.log_partition(cores)
-    log_probs = model.log_prob(x)
-    assert_near(log_probs, expected.detach())
-    (log_probs @ weights).backward()
-    (expected @ weights).backward()
-    (flat,) = model.parameters()
-    flat.data = flat.grad
-    gradients = torch.cat([core.flatten() for core in t2c.to_tensor_train(model).cores])
-    assert_near(gradients, torch.cat([core.grad.flatten() for core in cores]))
+    plain_loops.check(ragged_model(dtype)[1], num_rows, is_sampled=True)
 
 
 def test_threads_change_no_sample_and_no_global_state():
@@ -107,3 +100,38 @@ def test_a_very_long_chain_works():
     assert t2c.to_tensor_train(model).ranks == train.ranks
     first = t2c.integrate(model.mass, range(1, n))(torch.arange(2)[:, None].expand(2, n))
     assert_near(first / first.sum(), [0.36, 0.64], torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("num_rows", [1, 30, 700])
+def test_a_short_chain_trains_without_a_plan(dtype, num_rows, monkeypatch):
+    monkeypatch.setattr(Plan, "__init__", None)
+    shape = [2, 3, 1, 4, 2, 2, 3, 2, 2]
+    cores = [core + 1 for core in random_cores(shape, [2, 5, 5, 19, 19, 3, 3, 2], dtype)]
+    plain_loops.check(cores, num_rows)
+
+
+def test_a_short_chain_keeps_a_unit_that_single_precision_would_lose():
+    big, small = 2.0**80, 2.0**-80
+    cores = [diagonal([big, small], [small, big], dtype=torch.float32)] * 3
+    circuit = t2c.to_circuit(closed([diagonal([0, 1], [1, 1], dtype=torch.float32), *cores]))
+    for num_rows in (1, 50):  # many rows meet tables at both ends
+        log_abs = circuit.slog([[0, 0, 1, 1]] * num_rows)[1]
+        assert log_abs.tolist() == pytest.approx([math.log(big)] * num_rows)
+
+
+@pytest.mark.parametrize("count", [1, 10, 4000])
+def test_a_short_chain_draws_rightly_however_its_sites_are_joined(count):
+    cores = random_cores([2, 3, 1, 2, 3], [2, 5, 5, 3], torch.complex64)
+    model = t2c.Squared(t2c.TensorTrain(cores))
+    samples = torch.cat([model.sample(count) for _ in range(min(300, 20_000 // count))])
+    assert_fits(samples, naive_train(cores).abs().square())
+
+
+def test_a_few_draws_of_a_long_chain_need_no_canonical_form(monkeypatch):
+    monkeypatch.setattr(choice, "CanonicalSampler", None)
+    cores = random_cores([2, 3, 2], 2)
+    filler = torch.eye(2, dtype=torch.float64)[:, None]
+    model = t2c.Squared(t2c.TensorTrain([*cores[:2], *[filler] * 1000, cores[2]]))
+    samples = torch.cat([model.sample(200) for _ in range(20)])
+    assert_fits(samples[:, [0, 1, -1]], naive_train(cores).square())

@@ -1,5 +1,6 @@
 """An accelerator's walks along a chain, in torch and in Triton, through the public API."""
 
+import functools
 import math
 import sys
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 import tn2circ as t2c
-from tests.benchmarks import baselines
+from tests.engine import plain_loops
+from tests.engine.plain_loops import gradient_cores
 from tests.gpu.conftest import DEVICE, HAS_CUDA, squared
 from tests.reference import (
     DTYPES,
@@ -28,13 +30,6 @@ only_torch = pytest.mark.parametrize("walks", ["torch"], indirect=True)
 long_walks = pytest.mark.parametrize("walks", ["torch", "triton"][: 1 + HAS_CUDA], indirect=True)
 
 
-def gradient_cores(model):
-    (weights,) = model.parameters()
-    assert not weights.grad.real.isnan().any()
-    weights.data = torch.where(weights.grad.isfinite(), weights.grad, 0)
-    return [core.cpu() for core in t2c.to_tensor_train(model).cores]
-
-
 def ragged_cores(sites, states, rank, dtype):
     """Return cores of both signs but mostly positive, so that amplitudes do not cancel."""
     shape = torch.randint(max(1, states - 2), states + 1, (sites,)).tolist()
@@ -44,19 +39,7 @@ def ragged_cores(sites, states, rank, dtype):
     return [core + 1.5 / math.sqrt(len(core)) for core in cores]
 
 
-def check_against_plain_loops(cores, num_rows):
-    model, dtype = squared(cores), cores[0].dtype
-    x = torch.stack([torch.randint(core.shape[1], (num_rows,)) for core in cores], 1)
-    weights = torch.rand(num_rows, dtype=dtype.to_real())
-    log_probs = model.log_prob(x)
-    log_probs.backward(weights.to(DEVICE))
-    cores = [wide(core).requires_grad_() for core in cores]
-    expected = 2 * baselines.log_amplitude(cores, x) - baselines.log_partition(cores)
-    expected.backward(weights.double())
-    assert (log_probs.dtype, log_probs.device.type) == (dtype.to_real(), DEVICE.type)
-    assert_near(log_probs.cpu(), expected.detach(), dtype)
-    found = torch.cat([core.flatten() for core in gradient_cores(model)])
-    assert_near(found, torch.cat([core.grad.flatten() for core in cores]), dtype)
+check_against_plain_loops = functools.partial(plain_loops.check, device=DEVICE)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

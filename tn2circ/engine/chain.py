@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
-from tn2circ.engine.gpu import PaddedChain
+from tn2circ.engine.gpu import GpuChain
 from tn2circ.engine.short_chain import ShortChain
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.switches import may_compile
@@ -158,15 +158,15 @@ class Chain:
         return packed and kernels().precise_enough(packed)
 
     def suits_padding(self, snapshot: Snapshot) -> bool:
+        """Return whether an accelerator's walks should serve this chain."""
         return (
             snapshot.device.type != _HOST
             and _is_bound_by_calls(self.shapes, snapshot.dtype, 0, _MIN_SITES_FOR_GRADIENTS)
-            and PaddedChain.fits(self.shapes, snapshot.dtype)
+            and GpuChain.fits(self.shapes, snapshot.dtype)
         )
 
-    def padded(self, snapshot: Snapshot) -> PaddedChain | None:
-        """Return the cores as an accelerator's walks take them, if those suit the chain."""
-        return self.prepared(PaddedChain, snapshot) if self.suits_padding(snapshot) else None
+    def padded(self, snapshot: Snapshot) -> GpuChain | None:
+        return self.prepared(GpuChain, snapshot) if self.suits_padding(snapshot) else None
 
     def cores(self, snapshot: Snapshot) -> list[Tensor]:
         """Return each site's core, (left, state, right), which is not to be written to."""
@@ -177,8 +177,10 @@ class Chain:
     def is_short(self, snapshot: Snapshot) -> bool:
         return snapshot.device.type == _HOST and self._largest_core <= _MAX_SHORT_CORE
 
-    def short(self, snapshot: Snapshot) -> ShortChain | None:
-        return self.prepared(ShortChain, snapshot) if self.is_short(snapshot) else None
+    def plain(self, snapshot: Snapshot) -> ShortChain | GpuChain | None:
+        """Return the walks for jobs that the CPU's kernels do not take."""
+        is_short = self.is_short(snapshot)
+        return self.prepared(ShortChain, snapshot) if is_short else self.padded(snapshot)
 
     def pull_back(
         self, snapshot: Snapshot, gradients: Sequence[Tensor], add: Callable[[Tensor], object]

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tn2circ.engine import gpu
 from tn2circ.engine.chain import Chain, chain_of, kernels, purified_chain_of
 from tn2circ.engine.sandwiches import Operators
 from tn2circ.engine.store import Snapshot
@@ -25,23 +24,22 @@ class Vectors:
         self.work = chain.row_work * len(x)
 
     def forward(self) -> UnitScaled | None:
-        if padded := self.chain.padded(self._snapshot):
-            return gpu.values(padded, self._x)
         if packed := self.chain.packed(self._snapshot, self.work):
             return kernels().values(packed, self._x)
-        short = self.chain.short(self._snapshot)
-        return short.values(self._x) if short else None
+        plain = self.chain.plain(self._snapshot)
+        return plain.values(self._x) if plain else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
-        if padded := self.chain.padded(self._snapshot):
-            found = gpu.value_gradient(padded, self._x, adjoint)
-            return self.chain.add_gradient(self._snapshot, gradients, found)
         packed = self.chain.packed(self._snapshot, self.work, is_gradient=True)
+        if packed is None:
+            plain = self.chain.plain(self._snapshot)
+            found = plain.value_gradient(self._x, adjoint) if plain else None
+            return self.chain.add_gradient(self._snapshot, gradients, found)
 
         def add(gradient: Tensor) -> None:
             kernels().add_value_gradients(packed, self._x, adjoint, gradient)
 
-        return packed is not None and self.chain.pull_back(self._snapshot, gradients, add)
+        return self.chain.pull_back(self._snapshot, gradients, add)
 
 
 class Grams:
@@ -54,19 +52,18 @@ class Grams:
         self.work = chain.gram_work * len(x)
 
     def forward(self) -> UnitScaled | None:
-        if not self._evidence and (padded := self.chain.padded(self._snapshot)):
-            return gpu.squared_norm(padded)
         if packed := self.chain.packed_for_grams(self._snapshot, self.work):
             parts = [kernels().masses(packed, self._weights(rows)) for rows in self._chunks()]
             return UnitScaled.cat(parts)
-        short = None if self._evidence else self.chain.short(self._snapshot)
-        return short.squared_norm() if short else None
+        plain = None if self._evidence else self.chain.plain(self._snapshot)
+        return plain.squared_norm() if plain else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
-        if not self._evidence and (padded := self.chain.padded(self._snapshot)):
-            found = gpu.norm_gradient(padded, adjoint)
-            return self.chain.add_gradient(self._snapshot, gradients, found)
         packed = self.chain.packed_for_grams(self._snapshot, self.work, is_gradient=True)
+        if packed is None:
+            plain = None if self._evidence else self.chain.plain(self._snapshot)
+            found = plain.norm_gradient(adjoint) if plain else None
+            return self.chain.add_gradient(self._snapshot, gradients, found)
         evidence, slopes = self._evidence or Partial(0), list[np.ndarray]()
         wants_slopes = evidence.width > 0 and len(gradients) > len(self._snapshot.flats)
 
@@ -75,7 +72,7 @@ class Grams:
                 arguments = packed, self._weights(rows), adjoint[rows], gradient, wants_slopes
                 slopes.append(kernels().differentiate_masses(*arguments))
 
-        if packed is None or not self.chain.pull_back(self._snapshot, gradients, add):
+        if not self.chain.pull_back(self._snapshot, gradients, add):
             return False
         for rows, own in zip(self._chunks(), slopes, strict=True) if wants_slopes else ():
             is_allowed = self.chain.state_weights(self._x[rows], evidence, is_soft=False)

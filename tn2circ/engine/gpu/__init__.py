@@ -7,9 +7,13 @@ Nothing waits for the device until a job is done. It is then asked whether any n
 underflow, and if so the job returns None, which leaves it to the plan.
 """
 
-from tn2circ.engine.gpu.amplitudes import value_gradient, values
+from tn2circ.engine.gpu import amplitudes, norms, samples
 from tn2circ.engine.gpu.cores import PaddedChain
-from tn2circ.engine.gpu.norms import norm_gradient, squared_norm
-from tn2circ.engine.gpu.samples import draw
 
-__all__ = ["PaddedChain", "draw", "norm_gradient", "squared_norm", "value_gradient", "values"]
+
+class GpuChain(PaddedChain):
+    """It does the jobs of `ShortChain`, and draws samples."""
+
+    values, value_gradient = amplitudes.values, amplitudes.value_gradient
+    squared_norm, norm_gradient = norms.squared_norm, norms.norm_gradient
+    draw = samples.draw

@@ -57,16 +57,21 @@ def precise_enough(chain: PackedChain) -> PackedChain:
 
     They lose the fourth power of a gauge's condition number, and an amplitude only the second.
     """
-    if chain.dtype == np.float64:
-        return chain
-    if "cancels" not in chain.memo:
+    is_precise = chain.dtype == np.float64 or cancellation(chain) < _MAX_CANCELLATION
+    return chain if is_precise else chain.double
+
+
+def cancellation(chain: PackedChain) -> float:
+    """Return by how many bits one unit's part of the squared norm exceeds the whole, at most."""
+    if "cancellation" not in chain.memo:
         left, right = unweighted_walks(chain)
         (places, _, scales), (mirror_places, _, mirror_scales) = left.record, right.record
         counts = np.diff(places[:, 1], append=len(scales))
         partners = np.arange(len(scales)) + (mirror_places[::-1, 1] - places[:, 1]).repeat(counts)
-        excess = 2 * int((scales + mirror_scales[partners]).max()) - left.trace[1]
-        chain.memo["cancels"] = not left.trace[0] * 2**_MAX_CANCELLATION > 2.0 ** min(excess, 99)
-    return chain.double if chain.memo["cancels"] else chain
+        mantissa, exponent = left.trace
+        excess = 2 * int((scales + mirror_scales[partners]).max()) - exponent
+        chain.memo["cancellation"] = excess - math.log2(mantissa) if mantissa > 0 else math.inf
+    return chain.memo["cancellation"]
 
 
 def over_rows(chain: PackedChain, num_rows: int, task: Callable[[range], None]) -> None:

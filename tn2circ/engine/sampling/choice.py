@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tn2circ.engine import gpu
 from tn2circ.engine.chain import chain_of, kernels, purified_chain_of
 from tn2circ.engine.sampling import sequential
 from tn2circ.engine.sampling.ancestral import Ancestry
@@ -19,6 +18,8 @@ from tn2circ.graph.expressions import Expression
 from tn2circ.limits import chunks
 
 _MAX_SPELLED = 2**24  # entries
+_ROW_OVERHEAD, _WORK_PER_SITE = 1000, 2**8  # multiply-adds
+_MAX_CANCELLATION = 20  # bits
 
 
 def fill(
@@ -33,13 +34,12 @@ def fill(
     `check` raises if some evidence is impossible. The kernels find that out on their way.
     """
     pattern, expression = given.pattern, given.pattern.operand
-    if (
-        pattern.is_squared
-        and pattern.num_states
-        and _fill_chain(samples, given, snapshot, generator)
-    ):
+    if not pattern.num_states:  # without evidence, the outcome depends on the parameters alone
+        snapshot.memo((fill, pattern.is_squared), lambda: check() is None, expression)
+    if pattern.is_squared and _fill_chain(samples, given, snapshot, generator):
         return
-    check()
+    if pattern.num_states:
+        check()
 
     if not pattern.is_mass:
         ancestry(given, snapshot).fill(samples, given, generator)
@@ -76,7 +76,7 @@ def _fill_on_accelerator(
     chain = (purified_chain_of if expression.hidden else chain_of)(expression, snapshot)
     if not (chain and (padded := chain.padded(snapshot))):
         return False
-    return gpu.draw(padded, samples, chain.repeats[chain.variables >= 0], generator)
+    return padded.draw(samples, chain.repeats[chain.variables >= 0], generator)
 
 
 def _fill_chain(
@@ -87,7 +87,13 @@ def _fill_chain(
     if (chain := chain_of(pattern.operand, snapshot)) is None:
         return False
     work = num_rows * (chain.gram_work + 2 * num_draws * chain.row_work)
+    # Without evidence a canonical form draws faster, but takes Python's time for each site.
+    draw_work = num_rows * num_draws * (chain.row_work / len(chain.shapes) + _ROW_OVERHEAD)
+    if not pattern.num_states and draw_work > _WORK_PER_SITE * len(chain.shapes):
+        return False
     if (packed := chain.packed_for_grams(snapshot, work)) is None:
+        return False
+    if not pattern.num_states and kernels().cancellation(packed) > _MAX_CANCELLATION:
         return False
     seed, out = seed_from(generator), samples.flatten(0, 1)
     numbers = np.arange(len(out)).reshape(num_draws, num_rows).T

@@ -11,6 +11,7 @@ from tn2circ.engine import chain
 from tn2circ.engine.regions import find_regions
 from tn2circ.engine.sampling.canonical import Fork, States, canonical_form
 from tn2circ.engine.sampling.draws import categorical, seed_from
+from tn2circ.engine.sampling.spans import Spans, norm
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.expressions import Expression
 from tn2circ.limits import chunks
@@ -22,7 +23,7 @@ class CanonicalSampler:
         self._root = canonical_form(regions, snapshot)
         self._path = _path(self._root)
         self._values_per_row = _values_per_row(self._root, wants_values=False)
-        self._shapes = None
+        self._shapes, self._joined = None, dict[int, Spans]()
         if all(isinstance(fork.side, States) and len(fork.tensors) == 1 for fork in self._path):
             self._shapes = np.array([fork.tensors[0].shape for fork in self._path])
 
@@ -37,23 +38,34 @@ class CanonicalSampler:
 
         `bras(rows, variable)` gives the bases to draw in instead, as (row, outcome, state).
         """
-        if (shapes := self._shapes) is not None and not bras:
-            work = len(samples) * int(shapes.prod(1).sum())
-            if chain.suits_kernels(shapes[1:], snapshot, work):
+        if self._shapes is not None and not bras:
+            work = len(samples) * int(self._shapes.prod(1).sum())
+            if chain.suits_kernels(self._shapes[1:], snapshot, work):
                 chain.kernels().draw_isometric(self._packed, samples, seed_from(generator))
-                return
+            else:
+                self._spans(len(samples).bit_length()).fill(samples, generator)
+            return
         for rows in chunks(len(samples), self._values_per_row * snapshot.dtype.itemsize):
             start = samples.new_ones((len(samples[rows]), 1), dtype=snapshot.dtype)
             own = functools.partial(bras, rows) if bras else None
             _descend(self._root, start, samples[rows], generator, own, wants_values=False)
 
+    def _spans(self, bits: int) -> Spans:
+        if bits not in self._joined:
+            self._joined[bits] = Spans(*self._chain(), num_rows=2**bits)
+        return self._joined[bits]
+
+    def _chain(self) -> tuple[list[Tensor], list[int]]:
+        """Return the isometries and their variables."""
+        variables = [fork.side.variable for fork in self._path]  # type: ignore[union-attr]
+        return [fork.tensors[0] for fork in self._path], variables
+
     @functools.cached_property
     def _packed(self) -> "chain.PackedChain":
         assert self._shapes is not None
-        sizes, cores = self._shapes.prod(1), [fork.tensors[0].flatten() for fork in self._path]
-        variables = [fork.side.variable for fork in self._path]  # type: ignore[union-attr]
+        sizes, (cores, variables) = self._shapes.prod(1), self._chain()
         layout = np.column_stack([sizes.cumsum() - sizes, self._shapes, np.array(variables)])
-        return chain.kernels().PackedChain(torch.cat(cores), layout)
+        return chain.kernels().PackedChain(torch.cat([*map(torch.flatten, cores)]), layout)
 
 
 def _path(fork: Fork | None) -> list[Fork]:
@@ -95,7 +107,7 @@ def _descend(
         if isinstance(fork.side, States):
             basis = bras(fork.side.variable) if bras and fork.side.variable >= 0 else None
             coefficients = coefficients if basis is None else basis @ coefficients
-            norms = _norm(coefficients)
+            norms = norm(coefficients)
             side = categorical(norms.square(), generator)
             picks = side.add(rows, alpha=norms.shape[1])
             vectors = coefficients.flatten(0, 1).index_select(0, picks)
@@ -118,10 +130,5 @@ def _descend(
     return values
 
 
-def _norm(vectors: Tensor) -> Tensor:
-    parts = torch.view_as_real(vectors).flatten(-2) if vectors.is_complex() else vectors
-    return torch.linalg.vector_norm(parts, dim=-1)
-
-
 def _normalise(vectors: Tensor) -> Tensor:
-    return vectors / _norm(vectors)[:, None]
+    return vectors / norm(vectors)[:, None]
