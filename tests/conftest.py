@@ -146,6 +146,7 @@ def route(request, monkeypatch):
     if request.param != "short":
         monkeypatch.setattr(chain, "_MAX_SHORT_CORE", 0)
     monkeypatch.setattr(passes, "_SMALL_STEP", 0)
+    monkeypatch.setattr(passes, "_SMALL_GPU_STEP", 0)
     if request.param == "plan" and "contract" in request.module.__name__:  # as if it were large
         monkeypatch.setattr(schedule, "_BLOCK_SIZE", 200)
         monkeypatch.setattr(leaves, "_LARGE_STACK", 20)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,11 @@ def as_tensor(array: ArrayLike, name: str) -> Tensor:
     """Return `array` as a tensor, which may share its memory."""
     if isinstance(array, Tensor):
         return array
+    if isinstance(array, Mapping):
+        raise TypeError(
+            f"{name} must be an array, not a mapping. For evidence on some variables, pass a whole "
+            "row with NaN for each missing one."
+        )
     if isinstance(array, np.ma.MaskedArray) and array.mask.any():  # masked means missing
         array = np.ma.filled(array.astype(np.promote_types(array.dtype, np.float32)), np.nan)
     try:
@@ -142,7 +147,7 @@ def device_of(generator: torch.Generator | None) -> torch.device | None:
     """Return the device that a `generator=` argument draws on, if there is one."""
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(
-            f"generator must be a torch.Generator, not a {type(generator).__module__} object. "
+            f"generator must be a torch.Generator, not {generator!r}. "
             "Use torch.Generator().manual_seed(seed)."
         )
     return generator.device if generator else None

@@ -3,34 +3,22 @@
 import argparse
 import multiprocessing
 import resource
-import statistics
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 from tests.benchmarks import conversions, jobs, physics, reasoning, trees
+from tests.benchmarks.timing import medians, milliseconds, print_row, timed, verdict
 
 JOBS = [job for subject in (jobs, trees, conversions, physics, reasoning) for job in subject.JOBS]
-ROUNDS = 3
-
-
-def timed(call):
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
 
 
 def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-
-
-def milliseconds(seconds):
-    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
 def measure(number, data, seconds):
@@ -43,22 +31,8 @@ def measure(number, data, seconds):
     memory = peak_bytes() - before
     contest.check(result, contest.baseline())
 
-    times = {contest.ours: [], contest.baseline: []}
-    for _ in range(ROUNDS):  # they take turns, so that both meet the same machine
-        for call, own in times.items():
-            stop = time.perf_counter() + seconds / ROUNDS
-            own.append(timed(call)[0])
-            while time.perf_counter() < stop:
-                own.append(timed(call)[0])
-    ours, baseline = map(statistics.median, times.values())
-    ratio = baseline / ours
-    target = "" if job.target is None else f"{job.target}x" + ", missed" * (ratio < job.target)
-    cells = [
-        job.name,
-        *map(milliseconds, (baseline, ours)),
-        f"{ratio:.{1 + (ratio < 1)}f}x",
-        target,
-    ]
+    ours, baseline = medians([contest.ours, contest.baseline], seconds)
+    cells = [job.name, *map(milliseconds, (baseline, ours)), *verdict(baseline / ours, job.target)]
     return [*cells, f"{first:.2f}", f"{memory / 2**20:.0f}"]
 
 
@@ -82,8 +56,7 @@ def main():
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for number in chosen:
-            cells = pool.submit(measure, number, options.data, options.seconds).result()
-            print(f"| {' | '.join(cells)} |", flush=True)
+            print_row(pool.submit(measure, number, options.data, options.seconds).result())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The benchmark's jobs. Each returns our call, the baseline's, and a check that they agree."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -44,9 +45,12 @@ def same_mean(a, b):
     assert (a.mean() - b.mean()).abs() < 5 * ((a.var() + b.var()) / len(a)).sqrt()
 
 
-def log_prob(data, *, rank, count, sites=784, states=2, dtype=torch.float32, ragged=False):
+def log_prob(
+    data, *, rank, count, sites=784, states=2, dtype=torch.float32, ragged=False, device="cpu"
+):
     ranks = torch.randint(rank // 4, rank + 1, (sites - 1,)).tolist() if ragged else rank
     cores, x = random_cores([states] * sites, ranks, dtype), rows(data, count, sites, states)
+    cores, x = [core.to(device) for core in cores], x.to(device)
     model, log_z = t2c.Squared(t2c.TensorTrain(cores)), baselines.log_partition(cores)
     return Contest(
         lambda: model.log_prob(x),
@@ -90,11 +94,11 @@ def drifting_log_prob(data, *, rank, count):
 def training_contest(model, x, leaves, baseline_loss, observed=None):
     (weights,) = model.parameters()
     first = weights.data.real[:1]
-    saved = first.clone()
+    values = itertools.cycle([first.nextafter(first + 1), first.clone()])
 
     def ours():
         # As after an optimiser step, nothing cached is valid.
-        first.copy_(saved if first != saved else saved.nextafter(saved + 1))
+        first.copy_(next(values))
         loss = -model.log_prob(x, observed).mean()
         return loss, torch.autograd.grad(loss, weights)
 
@@ -104,24 +108,28 @@ def training_contest(model, x, leaves, baseline_loss, observed=None):
 
     def check(*results):
         summaries = [(loss, sum(wide(g).norm() ** 2 for g in gs).sqrt()) for loss, gs in results]
+        summaries = [[part.cpu() for part in summary] for summary in summaries]
         torch.testing.assert_close(*summaries, rtol=1e-3, atol=0)
 
     return Contest(ours, baseline, check)
 
 
-def gradient(data, *, rank, count, sites=784):
-    train, x = t2c.TensorTrain.random([2] * sites, rank), rows(data, count, sites)
-    cores = [core.clone().requires_grad_() for core in train.cores]
+def gradient(data, *, rank, count, sites=784, dtype=torch.float32, device="cpu"):
+    train = t2c.TensorTrain.random([2] * sites, rank, dtype=dtype)
+    cores = [core.to(device, copy=True).requires_grad_() for core in train.cores]
+    # The amplitude of a random row can nearly cancel, and its rounding then swamps the gradient.
+    x = rows(data, count, sites) if data else baselines.sample(baselines.right_canonical(train.cores), count)
+    x = x.to(device)
     return training_contest(
-        t2c.Squared(train),
+        t2c.Squared(train).to(device),
         x,
         cores,
         lambda: baselines.log_partition(cores) - 2 * baselines.log_amplitude(cores, x).mean(),
     )
 
 
-def samples(data, *, rank, count, sites, dtype=torch.float64):
-    cores = random_cores([2] * sites, rank, dtype)
+def samples(data, *, rank, count, sites, dtype=torch.float64, device="cpu"):
+    cores = [core.to(device) for core in random_cores([2] * sites, rank, dtype)]
     model, canonical = t2c.Squared(t2c.TensorTrain(cores)), baselines.right_canonical(cores)
 
     return Contest(
@@ -131,17 +139,19 @@ def samples(data, *, rank, count, sites, dtype=torch.float64):
     )
 
 
-def balanced_tree(units, levels=10, states=256):
+def balanced_tree(units, device="cpu", levels=10, states=256):
     tables = 1 + 0.1 * torch.randn(2**levels, states, units)
     weights = [torch.rand(2**k, units, units if k else 1) / units for k in reversed(range(levels))]
     layers = list(map(Table, range(len(tables)), tables))
     for level in weights:
         layers = [Sum(w.T, Hadamard(*layers[2 * k : 2 * k + 2])) for k, w in enumerate(level)]
-    return t2c.Squared(t2c.Circuit(layers[0])), tables, weights
+    model = t2c.Squared(t2c.Circuit(layers[0])).to(device)
+    return model, tables.to(device), [level.to(device) for level in weights]
 
 
-def tree_log_prob(data, *, units, count):
-    (model, tables, weights), x = balanced_tree(units), rows(None, count, 1024, 256)
+def tree_log_prob(data, *, units, count, device="cpu"):
+    model, tables, weights = balanced_tree(units, device)
+    x = rows(None, count, 1024, 256).to(device)
     log_z = baselines.tree_log_partition(tables, weights)
     return Contest(
         lambda: model.log_prob(x),
@@ -150,8 +160,9 @@ def tree_log_prob(data, *, units, count):
     )
 
 
-def tree_gradient(data, *, units, count):
-    (model, tables, weights), x = balanced_tree(units), rows(None, count, 1024, 256)
+def tree_gradient(data, *, units, count, device="cpu"):
+    model, tables, weights = balanced_tree(units, device)
+    x = rows(None, count, 1024, 256).to(device)
     leaves = [tensor.requires_grad_() for tensor in (tables, *weights)]
 
     def loss():

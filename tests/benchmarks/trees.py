@@ -8,7 +8,7 @@ from tn2circ.layers import Hadamard, Sum
 from tn2circ.leaves import Table
 
 
-def quad_trees(units, dtype, side):
+def quad_trees(units, dtype, side, device):
     """Return cirkit's amplitude and Z, folded and optimised, and our model of the same weights."""
     from cirkit.pipeline import PipelineContext
     from cirkit.symbolic import functional, layers
@@ -38,11 +38,15 @@ def quad_trees(units, dtype, side):
             continue
         weight = context._compiler.compile_parameter(layer.weight.ref())()[0].detach()
         ours[layer] = Sum(weight, *inputs) if inputs else Table(*layer.scope, weight.T)
-    return amplitude, total, t2c.Squared(t2c.Circuit(ours[symbolic.outputs[0]]))
+    model = t2c.Squared(t2c.Circuit(ours[symbolic.outputs[0]]))
+    return amplitude.to(device), total.to(device), model.to(device)
 
 
-def log_prob(data, *, units, dtype, count=256, side=28):
-    (amplitude, total, model), x = quad_trees(units, dtype, side), pixels(count, side)
+def log_prob(data, *, units, dtype, count=256, side=28, device="cpu"):
+    (amplitude, total, model), x = (
+        quad_trees(units, dtype, side, device),
+        pixels(count, side, device),
+    )
     log_z = total().real.detach().squeeze()
     return Contest(
         torch.no_grad()(lambda: model.log_prob(x)),
@@ -51,14 +55,17 @@ def log_prob(data, *, units, dtype, count=256, side=28):
     )
 
 
-def gradient(data, *, units, dtype, count=256, side=28):
-    (amplitude, total, model), x = quad_trees(units, dtype, side), pixels(count, side)
+def gradient(data, *, units, dtype, count=256, side=28, device="cpu"):
+    (amplitude, total, model), x = (
+        quad_trees(units, dtype, side, device),
+        pixels(count, side, device),
+    )
     leaves = list(amplitude.parameters())
     return training_contest(model, x, leaves, lambda: (total() - 2 * amplitude(x)).real.mean())
 
 
-def pixels(count, side):
-    return torch.randint(256, (count, side * side))
+def pixels(count, side, device):
+    return torch.randint(256, (count, side * side)).to(device)
 
 
 TARGETS = {

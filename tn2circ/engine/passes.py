@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tn2circ.engine.plan import Plan
 from tn2circ.engine.replay import replayed
-from tn2circ.engine.schedule import scale_of
 from tn2circ.engine.steps import Folds, Load, Run, Tier, Value, take
 from tn2circ.engine.store import Snapshot
 from tn2circ.limits import budget, check_size, chunks
@@ -23,7 +22,7 @@ from tn2circ.scaled.per_unit import finite
 
 # A job with less work per step than this is bound by call overhead. Double precision is
 # then free, and needs far fewer rescalings.
-_SMALL_STEP = 2**20
+_SMALL_STEP, _SMALL_GPU_STEP = 2**20, 2**26
 _WRITE_WORK = 16  # the multiply-adds that take as long as writing one number
 _AGREEMENT = 1e-3  # of a single-precision Z, whose rounding adds up over thousands of layers
 _CACHE_BYTES, _STEP_BYTES = 2**24, 2**21
@@ -120,9 +119,8 @@ def choose_tiers(plan: Plan, snapshot: Snapshot, num_rows: int, is_double: bool)
         return tiers
     pairs = zip(plan.num_operations, plan.num_numbers, strict=True)
     shared, per_row = (operations + _WRITE_WORK * numbers for operations, numbers in pairs)
-    is_small = shared + num_rows * per_row < _SMALL_STEP * scale_of(snapshot.device) * len(
-        plan.steps
-    )
+    small_step = _SMALL_STEP if snapshot.device.type == "cpu" else _SMALL_GPU_STEP
+    is_small = shared + num_rows * per_row < small_step * len(plan.steps)
     return tiers if is_small else [Tier(RowScaled, snapshot.dtype), *tiers]
 
 
@@ -164,9 +162,8 @@ def _upward(
     results, doubts = [], []
     parts = split_rows(plan, tier, len(x), x.device, for_gradients=False)
     # What crosses blocks is left for the downward pass, unless it is large and may go unused.
-    is_kept = plan.num_numbers[0] * tier.itemsize <= budget() // 2 or (
-        is_traced and tier.dtype == snapshot.dtype
-    )
+    is_kept = plan.num_numbers[0] * tier.itemsize <= budget() // 2
+    is_kept |= is_traced and tier.dtype == snapshot.dtype
     is_traced = is_traced and len(parts) == 1 and _fits(plan, tier, len(x))
     is_traced &= bool(plan.row_steps) or _is_small(plan, snapshot)
     kept = plan.kept(len(x), _room(snapshot, tier)) if is_traced else set()

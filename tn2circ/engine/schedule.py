@@ -15,7 +15,7 @@ from tn2circ.graph.nodes import Density, Graph, Node, Weight, prune
 # and few enough that they do not all wait in memory.
 _LEAF_WINDOW = 32
 _BLOCK_SIZE = 2**22  # numbers
-_GPU_SCALE = 16
+_GPU_SCALE = 16  # a GPU needs larger blocks to outweigh its launches
 
 Block = list[list[int]]  # groups of nodes that are computed together, inputs first
 
@@ -32,13 +32,8 @@ def schedule(
     has_rows: list[bool] = []
     for node in nodes:
         has_rows.append(varies(node) or any([has_rows[k] for k in node.inputs]))
-    blocks = _cut(nodes, has_rows, num_rows, _BLOCK_SIZE * scale_of(device))
+    blocks = _cut(nodes, has_rows, num_rows, _BLOCK_SIZE * (1 if device.type == "cpu" else _GPU_SCALE))
     return nodes, _fold(nodes, has_rows, blocks)
-
-
-def scale_of(device: torch.device) -> int:
-    """Return how much larger than on the CPU a piece of work must be to outweigh its calls."""
-    return 1 if device.type == "cpu" else _GPU_SCALE
 
 
 def nominal_rows(num_rows: int) -> int:

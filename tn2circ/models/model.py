@@ -14,6 +14,7 @@ from tn2circ.circuit.operators import check_variables
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.report import Report, describe
+from tn2circ.errors import IntractableError
 from tn2circ.graph.expressions import Conjugate, Integral, Product, Total
 from tn2circ.limits import check_size, computing_on
 from tn2circ.models import completions, probabilities
@@ -334,7 +335,13 @@ class Constrained(Model):
                 "`to_circuit` on a non-negative network, or `p.mass` of a model."
             )
         monotone = monotone_parts(constraint, "A constraint", "Pass `square(circuit)` instead.")
-        masses = model.masses.constrained(constraint)
+        try:
+            masses = model.masses.constrained(constraint)
+        except IntractableError as error:
+            raise IntractableError(
+                f"The model is `a` here, and the constraint `b`. {error} The functions of "
+                "`tn2circ.logic` take `tree=p.circuit.tree`."
+            ) from None
         with torch.no_grad():
             if masses.log_total() == -math.inf:
                 checked_total(model.masses.log_total())

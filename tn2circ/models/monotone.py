@@ -23,7 +23,8 @@ class Monotone(Model):
         circuit = circuit_of(source, Monotone)
         if fault := circuit.expression.integration_fault:
             raise IntractableError(f"Cannot normalise this circuit, because {fault}.")
-        for part in monotone_parts(circuit, "A Monotone model", "Use `Squared` for such circuits."):
+        remedy = "Use `Squared` for such circuits, or pass `monotone=True` to `random_circuit`."
+        for part in monotone_parts(circuit, "A Monotone model", remedy):
             part.keep_non_negative()
         # The ancestral sampler needs every term to be non-negative, which a square's are not.
         if not circuit.expression.is_mass and _has_square(circuit):

@@ -1,0 +1,26 @@
+"""The GPU benchmark runs, and a chain takes far fewer launches than its baseline."""
+
+import pytest
+import torch
+
+from tests.benchmarks import gpu as benchmark
+from tests.benchmarks import jobs, trees
+
+
+def job(prepare, **sizes):
+    return benchmark.Job("small", None, prepare, {"count": 64, **sizes}, 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in does the counting")
+@pytest.mark.parametrize("prepare", [jobs.log_prob, jobs.gradient, jobs.samples])
+def test_a_chain_takes_fewer_launches_than_its_baseline(prepare):
+    baseline, ours, waits = benchmark.count(job(prepare, rank=3, sites=130))
+    assert ours < baseline / 2 and waits < 20
+
+
+@pytest.mark.parametrize("prepare", [trees.log_prob, trees.gradient])
+def test_cirkit_is_compared_on_the_same_device(prepare, gpu):
+    pytest.importorskip("cirkit")
+    small = job(prepare, units=2, dtype=torch.float32, side=2)
+    baseline, ours = benchmark.contenders(small, gpu, with_kernels=False)
+    assert all((r[0] if isinstance(r, tuple) else r).device == gpu for r in (baseline(), ours()))
