@@ -177,3 +177,13 @@ def test_shapes_that_do_not_fit_are_named(build, message):
 def test_a_network_is_no_operand():
     with pytest.raises(TypeError, match="to_circuit"):
         t2c.square(t2c.TensorTrain.random([2], 1))
+
+
+def test_an_operator_that_is_called_again_keeps_its_plans_and_follows_the_weights():
+    a, b = (t2c.to_circuit(t2c.TensorTrain.random([2, 3], 2, dtype=torch.float64)) for _ in "ab")
+    first = t2c.integrate(t2c.multiply(a, b))
+    before = first()
+    b.store.weights.data *= 2
+    second = t2c.integrate(t2c.multiply(a, b))
+    assert second.expression is first.expression
+    assert_near(second(), 4 * before)

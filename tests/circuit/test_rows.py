@@ -83,3 +83,14 @@ def test_columns_outside_the_scope_are_ignored():
     assert t2c.integrate(circuit, [1])([1, 99]) == 14
     with pytest.raises(TypeError, match="needs rows"):
         circuit()
+
+
+def test_rows_are_answered_in_parts_and_named_by_their_own_number():
+    circuit = t2c.to_circuit(t2c.TensorTrain.random([2, 3, 5], 2, dtype=torch.float64))
+    x = torch.tensor([[1.0, 2, 4], [0, 1, 3]]).repeat(50, 1)
+    expected = circuit(x)
+    with t2c.memory_budget(2000):
+        torch.testing.assert_close(circuit(x), expected)
+        x[77, 1] = 3
+        with pytest.raises(ValueError, match="row 77 of x, variable 1 is 3"):
+            circuit.slog(x)

@@ -5,9 +5,8 @@ parameters have changed, and so does whatever is made from it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from operator import call
-from typing import Any, get_args
+from collections.abc import Callable
+from typing import get_args
 
 import torch
 
@@ -15,17 +14,15 @@ from tn2circ.arrays import as_finite
 from tn2circ.circuit.circuit import Circuit
 from tn2circ.circuit.determinism import has_one_term
 from tn2circ.circuit.exponential import Exponential, is_additive
-from tn2circ.circuit.operators import check_circuit, multiply
+from tn2circ.circuit.operators import check_circuit, derive, multiply, shared
 from tn2circ.circuit.slopes import Logarithm
 from tn2circ.circuit.zeros import has_zeros, on_cpu, zeros_of
 from tn2circ.engine.store import Storage
 from tn2circ.errors import IntractableError
-from tn2circ.graph.expressions import Conjugate, Expression, Integral, Mass, Product, Square, Total
+from tn2circ.graph.expressions import Conjugate, Integral, Mass, Product, Square, Total
 from tn2circ.graph.merging import Merging
 from tn2circ.graph.powers import Deterministic, Raised
 from tn2circ.limits import check_size
-
-_MAX_SHARED = 16  # results of operators on one circuit, whose graphs and plans are kept
 
 
 def power(c: Circuit, alpha: float) -> Circuit:
@@ -79,18 +76,6 @@ def exp(c: Circuit) -> Circuit:
     return _guarded(derive(Exponential, [c]), functools.partial(_check_additive, c))
 
 
-def derive(kind: Callable[..., Expression], operands: Sequence[Circuit], *fields: Any) -> Circuit:
-    """Return an operator's result. Repeated calls share an expression, and so its plans."""
-    return Circuit.derive(_shared(kind, operands, *fields), operands)
-
-
-def _shared(
-    kind: Callable[..., Expression], operands: Sequence[Circuit], *fields: Any
-) -> Expression:
-    latest = operands[0].expression.memo(_shared, lambda: functools.lru_cache(_MAX_SHARED)(call))
-    return latest(kind, *(c.expression for c in operands), *fields)
-
-
 def deterministic(c: Circuit, what: str) -> Circuit:
     """Return an equal circuit whose weights can be raised one by one, or say why there is none."""
     _check_discrete(c, what)
@@ -131,7 +116,7 @@ def proved(c: Circuit, merging: Merging) -> Circuit:
 def _proves(c: Circuit, merging: Merging) -> bool:
     if merging == "none" or c.expression.structure.structure_fault:
         return c.is_deterministic
-    return has_one_term(_shared(Deterministic, [c], merging), c.storage)
+    return has_one_term(shared(Deterministic, [c], merging), c.storage)
 
 
 def _check_zeros(c: Circuit, zeros: list[torch.Tensor], merging: Merging) -> None:
@@ -161,8 +146,13 @@ def _check_sign(c: Circuit, what: str) -> None:
 
 
 def _check_additive(c: Circuit) -> None:
-    fault = c.expression.hidden or c.expression.structure.decomposability_fault
-    if fault or not is_additive(c.expression, on_cpu(c.storage)):
+    expression, structure = c.expression, c.expression.structure
+
+    def test() -> bool:  # without a product, there is nothing to compute
+        return not structure.splits or is_additive(expression, on_cpu(c.storage))
+
+    fault = expression.hidden or structure.decomposability_fault
+    if fault or not c.snapshot().memo(is_additive, test, expression):
         raise IntractableError(
             "An exponential needs a sum of functions of one variable each, but this circuit "
             "multiplies some, or has come to by training. Build it with `add`, from one circuit "

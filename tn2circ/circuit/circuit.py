@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tn2circ.arrays import ArrayLike, as_finite, common_dtype
+from tn2circ.circuit.batches import in_parts
 from tn2circ.circuit.determinism import has_one_term
 from tn2circ.circuit.rows import Columns
 from tn2circ.circuit.table import LayerInfo, list_layers
@@ -72,7 +73,7 @@ class Circuit(nn.Module):
 
         Values beyond the dtype's range become 0 or infinite; `slog` has no such limit.
         """
-        return self.plain(functools.partial(self._evaluate, x))
+        return self._answer(lambda x: (self.plain(functools.partial(self._evaluate, x)),), x)[0]
 
     def plain(self, compute: Callable[[float], UnitScaled]) -> Tensor:
         """Return the engine's values times the scale. `compute` gets their usual exponent."""
@@ -83,9 +84,14 @@ class Circuit(nn.Module):
 
     def slog(self, x: ArrayLike = None) -> tuple[Tensor, Tensor]:
         """Return the sign or phase of c(x), and log |c(x)|. A zero gives 0 and -inf."""
-        values, dtype = self._evaluate(x), self.dtype
-        log_abs = values.log_abs() + self.log_scale
-        return values.mantissa.sgn().to(dtype), log_abs.to(dtype.to_real())
+
+        def query(x: Tensor | None) -> tuple[Tensor, Tensor]:
+            values, dtype = self._evaluate(x), self.dtype
+            log_abs = values.log_abs() + self.log_scale
+            return values.mantissa.sgn().to(dtype), log_abs.to(dtype.to_real())
+
+        sign, log_abs = self._answer(query, x)
+        return sign, log_abs
 
     @property
     def scope(self) -> frozenset[int]:
@@ -99,6 +105,7 @@ class Circuit(nn.Module):
 
     @property
     def num_outputs(self) -> int:
+        """The number of units of the output layer."""
         return self.expression.num_outputs
 
     @property
@@ -109,10 +116,12 @@ class Circuit(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of its values, to which those of all its parameters promote."""
         return common_dtype(flat.dtype for flat in self.storage.flats)
 
     @property
     def device(self) -> torch.device:
+        """The device of its parameters, to which rows are moved."""
         return self.storage.stores[0].weights.device
 
     @property
@@ -216,6 +225,12 @@ class Circuit(nn.Module):
 
     def _signs(self) -> tuple[list[int], str | None]:
         return self.expression.memo(_signs, lambda: _signs(self.expression.build(frozenset())))
+
+    def _answer(self, query: Callable[..., tuple[Tensor, ...]], x: ArrayLike) -> tuple[Tensor, ...]:
+        x = None if x is None else self.columns.shaped(x)
+        if x is None or (x.device == self.device and not x.is_floating_point()):  # none is copied
+            return query(x)
+        return in_parts(query, self.device, [(x, 1)], self.num_outputs)
 
     def _evaluate(self, x: ArrayLike, usual_exponent: float = 0.0) -> UnitScaled:
         rows, batch = self.check_rows(x)

@@ -1,11 +1,16 @@
 """Operators on circuits. Results share their operands' parameters, and so follow their training."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from operator import call
+from typing import Any
 
 from tn2circ.arrays import as_count, is_sequence
 from tn2circ.circuit.circuit import Circuit
 from tn2circ.errors import IntractableError, format_variables
-from tn2circ.graph.expressions import Conjugate, Integral, Product, Square, Total
+from tn2circ.graph.expressions import Conjugate, Expression, Integral, Product, Square, Total
+
+_MAX_SHARED = 16  # results of operators on one circuit, whose graphs and plans are kept
 
 
 def multiply(a: Circuit, b: Circuit) -> Circuit:
@@ -24,7 +29,7 @@ def multiply(a: Circuit, b: Circuit) -> Circuit:
 
 def product_of(a: Circuit, b: Circuit) -> Circuit:
     """Return the product of circuits that are known to be compatible."""
-    return Circuit.derive(Product(a.expression, b.expression), [a, b])
+    return derive(Product, [a, b])
 
 
 def add(a: Circuit, b: Circuit, *others: Circuit) -> Circuit:
@@ -46,12 +51,12 @@ def add(a: Circuit, b: Circuit, *others: Circuit) -> Circuit:
         )
     # A sum of sums is one sum, or adding in a loop would nest ever deeper.
     terms = [t for c in terms for t in (c.operands if type(c.expression) is Total else [c])]
-    return Circuit.derive(Total(*(term.expression for term in terms)), terms)
+    return derive(Total, terms)
 
 
 def square(c: Circuit) -> Circuit:
     """Return the circuit of |c(x)|^2, summed over the outputs of a structured circuit."""
-    return Circuit.derive(Square(check_square(c).expression), [c])
+    return derive(Square, [check_square(c)])
 
 
 def check_square(c: Circuit) -> Circuit:
@@ -63,7 +68,7 @@ def check_square(c: Circuit) -> Circuit:
 
 def conjugate(c: Circuit) -> Circuit:
     """Return the circuit of the complex conjugate of c(x)."""
-    return Circuit.derive(Conjugate(check_circuit(c, "conjugate").expression), [c])
+    return derive(Conjugate, [check_circuit(c, "conjugate")])
 
 
 def integrate(c: Circuit, variables: Iterable[int] | int | None = None) -> Circuit:
@@ -74,7 +79,20 @@ def integrate(c: Circuit, variables: Iterable[int] | int | None = None) -> Circu
     if fault := check_circuit(c, "integrate").expression.integration_fault:
         raise IntractableError(f"Cannot integrate this circuit, because {fault}.")
     chosen = c.scope if variables is None else frozenset(check_variables(c, variables))
-    return Circuit.derive(Integral(c.expression, chosen), [c])
+    return derive(Integral, [c], chosen)
+
+
+def derive(kind: Callable[..., Expression], operands: Sequence[Circuit], *fields: Any) -> Circuit:
+    """Return the circuit of an operator's expression."""
+    return Circuit.derive(shared(kind, operands, *fields), operands)
+
+
+def shared(
+    kind: Callable[..., Expression], operands: Sequence[Circuit], *fields: Any
+) -> Expression:
+    """Return that expression. Repeated calls, as in a training loop, share it and so its plans."""
+    latest = operands[0].expression.memo(shared, lambda: functools.lru_cache(_MAX_SHARED)(call))
+    return latest(kind, *(c.expression for c in operands), *fields)
 
 
 def check_variables(c: Circuit, variables: Iterable[int] | int) -> list[int]:

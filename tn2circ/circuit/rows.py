@@ -1,12 +1,11 @@
 """The checks on the rows that a circuit is called with."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_tensor
+from tn2circ.circuit.batches import name_row
 from tn2circ.graph.expressions import Expression
 from tn2circ.limits import chunks
 
@@ -23,18 +22,17 @@ class Columns:
         self._counts[list(self._num_states)] = list(self._num_states.values())
         # A circuit on only some of its columns may be a part of something wider.
         self._is_exact = len(expression.columns) == self.count
-        self._fewest_states = min(self._num_states.values(), default=0)
-        self._is_all_states = len(self._num_states) == self.count and self._fewest_states > 0
-        self._state_dtype = (
-            torch.uint8 if max(self._num_states.values(), default=0) <= 256 else torch.int64
-        )
+        self._is_all_states = bool((self._counts > 0).all())
+        self._is_ragged = len(set(self._num_states.values())) > 1
+        self._most_states = max(self._num_states.values(), default=0)
+        self._state_dtype = torch.uint8 if self._most_states <= 256 else torch.int64
 
     def states(self, device: torch.device) -> Tensor:
         """Return each column's number of states: 0 if it is continuous or outside the scope."""
-        return torch.from_numpy(self._counts.clip(0)).to(device)
+        return torch.from_numpy(self._counts.clip(0)).to(device, non_blocking=True)
 
     def in_scope(self, device: torch.device) -> Tensor:
-        return torch.from_numpy(self._counts >= 0).to(device)
+        return torch.from_numpy(self._counts >= 0).to(device, non_blocking=True)
 
     def check(self, x: ArrayLike, device: torch.device) -> tuple[Tensor, torch.Size]:
         """Return `x` as (row, column) on `device`, and its batch shape."""
@@ -45,8 +43,9 @@ class Columns:
                     "To sum them all out, use `integrate`."
                 )
             return torch.empty(1, 0, device=device), torch.Size()
-        x = self.shaped(x).to(device)
-        return self.check_values(x.reshape(-1, x.shape[-1]), x.shape[:-1]), x.shape[:-1]
+        x = self.shaped(x)  # it is checked where it is, so that rows on the host cost no wait
+        rows = self.check_values(x.reshape(-1, x.shape[-1]), x.shape[:-1])
+        return rows.to(device, non_blocking=rows.is_cpu), x.shape[:-1]
 
     def shaped(self, x: ArrayLike, name: str = "x") -> Tensor:
         """Return `x` as a real tensor with the right number of columns."""
@@ -81,38 +80,26 @@ class Columns:
 
     def _as_states(self, rows: Tensor) -> Tensor | None:
         """Return integer rows, if a quick look shows that all states are valid."""
+        states, faults = rows, []
         if rows.is_floating_point():
-            states = rows.to(self._state_dtype)
-            parts = chunks(len(rows), 256 * rows.shape[1])
-            if not all(torch.equal(states[part].to(rows.dtype), rows[part]) for part in parts):
-                return None
-            rows = states
-        lowest, highest = rows.aminmax()
-        return rows if lowest.item() >= 0 and highest.item() < self._fewest_states else None
+            states, parts = rows.to(self._state_dtype), chunks(len(rows), 256 * rows.shape[1])
+            faults = [(states[part] != rows[part]).any() for part in parts]
+        lowest, highest = states.aminmax()
+        if self._is_ragged:
+            faults.append((states.amax(0) >= self.states(rows.device)).any())
+        lowest, highest, *faults = torch.stack([lowest, highest, *faults]).tolist()
+        return None if lowest < 0 or highest >= self._most_states or any(faults) else states
 
     def _check_each(self, rows: Tensor, batch: torch.Size) -> None:
-        variables = torch.tensor(list(self._num_states), device=rows.device)
-        counts = torch.tensor(list(self._num_states.values()), device=rows.device)
-        for part in chunks(len(rows), 64 * len(variables)):
-            values = rows[part].detach().index_select(1, variables)
+        counts, is_outside = self.states(rows.device), ~self.in_scope(rows.device)
+        for part in chunks(len(rows), 64 * self.count):
+            values = rows[part, : self.count].detach()
             is_state = (values >= 0) & (values < counts) & (values == values.floor())
-            is_valid = torch.where(counts > 0, is_state, values.isfinite())
+            is_valid = torch.where(counts > 0, is_state, values.isfinite()) | is_outside
             if not is_valid.all():
-                row, position = (~is_valid).nonzero()[0].tolist()
-                where = name_row(part.start + row, batch)
-                raise _invalid(
-                    where,
-                    int(variables[position]),
-                    values[row, position].item(),
-                    int(counts[position]),
-                )
-
-
-def name_row(row: int, batch: torch.Size) -> str:
-    """Return words for a row of a flattened batch, as the caller would index it."""
-    if len(batch) < 2:
-        return f"row {row}"
-    return f"row {tuple(row // math.prod(batch[k + 1 :]) % batch[k] for k in range(len(batch)))}"
+                row, variable = (~is_valid).nonzero()[0].tolist()
+                where, value = name_row(part.start + row, batch), values[row, variable].item()
+                raise _invalid(where, variable, value, self._num_states[variable])
 
 
 def _invalid(where: str, variable: int, value: float, num_states: int) -> ValueError:

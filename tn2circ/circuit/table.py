@@ -46,6 +46,7 @@ class LayerInfo:
 
     @property
     def scope(self) -> frozenset[int]:
+        """The variables that the layer depends on."""
         scopes, scope = self._scope
         return frozenset(k for k in scopes.variables(scope) if k >= 0)
 

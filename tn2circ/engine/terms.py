@@ -19,6 +19,7 @@ from tn2circ.graph.nodes import (
     Graph,
     Ones,
     Operand,
+    Tabulated,
     Weight,
     joint_labels,
     operands_of,
@@ -91,6 +92,9 @@ def _constant(graph: Graph, snapshot: Snapshot, number: int) -> Numbers:
         return identity(1, snapshot).expand(op.num_units, 1)
     if isinstance(op, Elementwise):
         return op.at(lift(_constant(graph, snapshot, inputs[0])))
+    if isinstance(op, Tabulated):
+        parameters = [snapshot.stack(graph[k].op)[graph[k].index, None].double() for k in inputs]
+        return UnitScaled.of_log(op.family.log_table(parameters)[0], snapshot.dtype)
     no_variables = torch.empty(1, 0, device=snapshot.device)
     plan = Plan(prune(graph, number), snapshot)
     return passes.forward(plan, snapshot, no_variables, is_double=True)

@@ -223,7 +223,10 @@ class Conjugate(Expression):
         self._follow(operand)
 
     def build(self, within: frozenset[int] | None) -> Graph:
-        graph, is_stored = self.operand.build(within), list[bool]()
+        graph, is_stored = self.operand.graph_within(within), list[bool]()
+        if within == frozenset() and not self.hidden:  # as it is, a chain keeps its kernels
+            output = [Operand(len(graph) - 1, (0,), is_conjugated=True)]
+            return [*graph, einsum_node(output, (0,), (self.num_outputs,))]
         for op, inputs, _ in graph:  # a holomorphic function of a weight is flipped like a weight
             is_function = isinstance(op, Elementwise) and op.is_holomorphic
             is_stored.append(type(op) is Weight or (is_function and is_stored[inputs[0]]))

@@ -6,10 +6,10 @@ where a run of its variables starts, and its value again where that run ends. In
 graph each scope is one run, so the whole sweep costs about three evaluations.
 """
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from tn2circ.graph.nodes import (
     Add,
@@ -19,6 +19,7 @@ from tn2circ.graph.nodes import (
     Operand,
     append,
     einsum_node,
+    group,
     long_labels,
     operands_of,
     prune,
@@ -57,6 +58,11 @@ class Sweep:
         self.nodes, self.indicators = nodes, set[int]()
         self._graph, self._scopes = graph, Scopes(graph, variables)
         self._values: dict[int, Pieces] = {}
+        self._reals, self._pieces, self._conjugates = (
+            set[int](),
+            dict[Node, int](),
+            dict[int, int](),
+        )
         self._adjoints = {len(graph) - 1: append(nodes, Node(Ones(1)))}
         self._uses: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for number, node in enumerate(graph):
@@ -64,7 +70,7 @@ class Sweep:
                 self._uses[k].append((number, position))
 
     def run(self, draw: Callable[[list[int], list[int]], list[Pieces]]) -> None:
-        """Call `draw` with each variable's leaves and their adjoints. It returns their values."""
+        """Call `draw` with each variable's leaves and their adjoints. It returns real values."""
         starts, ends = defaultdict(list), defaultdict(list)
         for number, scope in enumerate(self._scopes):
             for start, stop in zip(scope[::2], scope[1::2], strict=True):
@@ -85,6 +91,7 @@ class Sweep:
             leaves = [k for k in starts[turn] if self._graph[k].variable is not None]
             values = draw(leaves, [self._adjoints[k] for k in leaves])
             self._values.update(zip(leaves, values, strict=True))
+            self._reals.update(*values)
             for number in ends[turn]:
                 if self._graph[number].variable is None:
                     self._values[number] = self._value(number)
@@ -120,19 +127,26 @@ class Sweep:
         operands, output, sizes = self._copy_indicators(
             operands, long_labels(op.output, op.sizes), op.sizes
         )
-        return [
-            part[0].node
-            if part == [Operand(part[0].node, labels)]
-            else append(self.nodes, einsum_node(part, labels, sizes))
-            for part, labels in _components(operands, output)
-        ]
+        return [self._piece(part, labels, sizes) for part, labels in _components(operands, output)]
+
+    def _piece(self, operands: list[Operand], output: Labels, sizes: Labels) -> int:
+        """Add an einsum. The second factor of a square is only the conjugate of the first."""
+        if operands == [Operand(operands[0].node, output)]:
+            return operands[0].node
+        node, labels = group(operands, sizes)
+        op = replace(node.op, output=tuple(map(labels.index, output)))
+        flipped = tuple([o.is_conjugated == (o.node in self._reals) for o in operands])
+        if (twin := self._pieces.get(Node(replace(op, conjugated=flipped), node.inputs))) is None:
+            self._pieces[node := Node(op, node.inputs)] = len(self.nodes)
+        else:
+            self._conjugates[len(self.nodes)] = twin
+            node = einsum_node([Operand(twin, (0,), True)], (0,), (op.num_units,))
+        return append(self.nodes, node)
 
     def _split(self, operand: Operand, sizes: Labels) -> list[Operand]:
         """Return an operand as its pieces, if their sizes divide its labels between them."""
-        pieces, labels = (
-            self._values.get(operand.node, [operand.node]),
-            long_labels(operand.labels, sizes),
-        )
+        pieces = self._values.get(operand.node, [operand.node])
+        labels = long_labels(operand.labels, sizes)
         stops = {
             math.prod(sizes[k] for k in labels[:stop]): stop for stop in range(len(labels) + 1)
         }
@@ -140,7 +154,10 @@ class Sweep:
         for piece in pieces:
             if (stop := stops.get(done := done * self._width(piece))) is None:
                 return [Operand(self._join(pieces), labels, operand.is_conjugated)]
-            parts.append(Operand(piece, labels[start:stop], operand.is_conjugated))
+            is_conjugated = operand.is_conjugated != (piece in self._conjugates)
+            parts.append(
+                Operand(self._conjugates.get(piece, piece), labels[start:stop], is_conjugated)
+            )
             start = stop
         return parts
 
@@ -178,15 +195,15 @@ class Sweep:
 
 def _components(operands: list[Operand], output: Labels) -> list[tuple[list[Operand], Labels]]:
     """Return sets of operands that share no label, each with its consecutive part of the output."""
-    groups: list[set[int]] = []
+    sets: list[set[int]] = []
     for operand in operands:
-        linked = [group for group in groups if not group.isdisjoint(operand.labels)]
-        groups = [group for group in groups if group not in linked]
-        groups.append(functools.reduce(set.union, linked, set(operand.labels)))
-    parts = [(group, tuple([k for k in output if k in group])) for group in groups]
+        linked = [own for own in sets if not own.isdisjoint(operand.labels)]
+        sets = [own for own in sets if own not in linked]
+        sets.append(set(operand.labels).union(*linked))
+    parts = [(own, tuple([k for k in output if k in own])) for own in sets]
     parts = sorted([part for part in parts if part[1]], key=lambda part: output.index(part[1][0]))
     if len(parts) < 2 or sum([labels for _, labels in parts], ()) != output:
         return [(operands, output)]
-    later = [([o for o in operands if group & {*o.labels}], labels) for group, labels in parts[1:]]
+    later = [([o for o in operands if own & {*o.labels}], labels) for own, labels in parts[1:]]
     first = [o for o in operands if not any(o in part for part, _ in later)]  # with all scalars
     return [(first, parts[0][1]), *later]

@@ -56,7 +56,7 @@ class Adam(Trainer):
         self.starts, self.averages = ([v.clone() for v in self._values] for _ in range(2))
         self.means, self.squares = ([torch.zeros_like(v) for v in self._values] for _ in range(2))
         self.counts = [v.new_zeros((), dtype=torch.float32) for v in self._values]
-        self.usual_norm = [self._values[0].new_zeros((), dtype=torch.float64)]
+        self.usual_norm = [torch.zeros((), dtype=torch.float64, device="cpu")]
 
     def default_epochs(self) -> int:
         return max(_MIN_EPOCHS, -(-_MIN_STEPS // (self.num_batches or _MIN_STEPS)))
@@ -118,7 +118,7 @@ class Adam(Trainer):
 
     def _clip(self, gradients: list[Tensor]) -> None:
         """A row near a zero of the amplitude has a huge gradient, which would stall Adam."""
-        norm = math.hypot(*(torch.linalg.vector_norm(g).item() for g in gradients))
+        norm = math.hypot(*torch.stack(list(map(torch.linalg.vector_norm, gradients))).tolist())
         usual = self.usual_norm[0].item() or norm
         if norm > (most := _MAX_NORM * usual):
             for gradient in gradients:

@@ -29,7 +29,11 @@ class Batch(NamedTuple):
     size: int  # with the rows of weight 0
 
     def select(self, rows: Tensor) -> "Batch":
-        fields = {name: array[rows] for name, array in self.fields.items()}
+        """Return the rows with these numbers, which are on the CPU."""
+        fields = {
+            name: array.index_select(0, rows.to(array.device, non_blocking=True))
+            for name, array in self.fields.items()
+        }
         return Batch(fields, self.weights[rows], self.numbers[rows], self.place, len(rows))
 
 
@@ -107,8 +111,12 @@ class Data:
 
     def _own(self, batch: Batch, rows: Tensor) -> Batch:
         own = batch.select(rows[batch.weights[rows] > 0])
-        fields = {name: array.to(self._team.device) for name, array in own.fields.items()}
-        return Batch(fields, own.weights.to(self._team.device), own.numbers, own.place, len(rows))
+        device = self._team.device
+        weights, *arrays = (
+            t.to(device, non_blocking=t.is_cpu) for t in (own.weights, *own.fields.values())
+        )
+        fields = dict(zip(own.fields, arrays, strict=True))
+        return own._replace(fields=fields, weights=weights, size=len(rows))
 
     def _shared_checksum(self, batch: Batch) -> int:
         checksum = 0

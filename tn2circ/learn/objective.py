@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tn2circ.circuit.batches import in_parts
 from tn2circ.learn.data import MASKS, Batch
 from tn2circ.learn.team import Team
 from tn2circ.models.evidence import read_evidence
@@ -71,21 +72,25 @@ class Objective:
                 f"{len(batch.weights)} rows, but it gave {losses!r}."
             )
         total = losses.double() @ batch.weights
-        sums = torch.stack([total.detach(), batch.weights.sum(), total.new_tensor(batch.size)])
-        self.team.sum_(sums)
-        if not math.isfinite(sums[0]):
+        if not math.isfinite((sums := self.sums(total, batch)).loss):
             is_bad = ~losses.isfinite()
             own = list(
                 zip(batch.numbers[is_bad.cpu()].tolist(), losses[is_bad].tolist(), strict=True)
             )
             found = [pair for pairs in self.team.gather(own) for pair in pairs]
-            row, value = min(found, default=("some", sums[0].item()))
+            row, value = min(found, default=("some", sums.loss))
             raise NotFinite(
                 f"{when}, the loss of row {row} of {batch.place} is {value}. If the model rules "
                 "that row out, drop it or start without zeros. Otherwise lower `lr`, or for EM "
                 "raise `smoothing`. The model holds its last good parameters."
             )
-        return total, Sums(*sums.tolist())
+        return total, sums
+
+    def sums(self, total: Tensor, batch: Batch) -> Sums:
+        """Return the sums of all processes, given this one's total on its share of a batch."""
+        sums = torch.stack([total.detach(), batch.weights.sum(), total.new_full((), batch.size)])
+        self.team.sum_(sums)
+        return Sums(*sums.tolist())
 
     def gradients(self, total: Tensor, tensors: Sequence[Tensor], when: str) -> list[Tensor]:
         """Return the finite gradients of the sum of all processes' totals."""
@@ -100,7 +105,7 @@ class Objective:
             found = tuple(map(torch.zeros_like, tensors))
         gradients = [gradient.resolve_conj().contiguous() for gradient in found]
         self.team.sum_(*gradients)
-        if not all(gradient.sum().isfinite() for gradient in gradients):
+        if not torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
             raise NotFinite(
                 f"{when}, the gradient is not finite. Lower `lr`, or use double precision. "
                 "The model holds its last good parameters."
@@ -118,11 +123,16 @@ class Objective:
 def check_rows(model: Model, x: Tensor, observed: Tensor | None, name: str) -> None:
     if x.ndim != 2:
         raise ValueError(f"{name} has shape {tuple(x.shape)}. Make it (row, variable).")
-    try:
+
+    def check(x: Tensor, observed: Tensor | None) -> tuple[()]:
         if observed is None and not x.is_floating_point():
             model.circuit.columns.check(x, x.device)
         else:
             read_evidence(model.circuit, x, observed, None)
+        return ()
+
+    try:
+        in_parts(check, model.circuit.device, [(x, 1), (observed, 1)])
     except ValueError as error:
         raise ValueError(f"The model does not take {name}. {error}") from None
 

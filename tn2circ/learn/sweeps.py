@@ -12,7 +12,7 @@ from tn2circ.circuit import Circuit
 from tn2circ.engine.chain import chain_of
 from tn2circ.layers import Kronecker, Layer, Sum
 from tn2circ.learn.data import Batch, Data
-from tn2circ.learn.objective import Objective, Sums, trainable
+from tn2circ.learn.objective import Objective, trainable
 from tn2circ.learn.schedule import Schedule, as_amount
 from tn2circ.learn.trainer import Trainer
 from tn2circ.leaves import Indicator
@@ -77,14 +77,13 @@ class Sweep(Trainer):
     def step(self, batch: Batch, share: float, schedule: Schedule) -> None:
         self._check(batch)
         ranks, dtype = self._checked_ranks(len(batch.weights)), self._cores[0].dtype
-        counts = torch.stack([batch.weights.sum(), batch.weights.new_tensor(batch.size)])
-        self.objective.team.sum_(counts)
-        if not (weight := counts[0].item()):
+        if not (weight := self.objective.sums(batch.weights.new_zeros(()), batch).weight):
             return
         self.good = self.current()
         if not self.steps:
             self.objective.total(batch, self.when)  # it names a row that the model rules out
-            self._cores = self.objective.team.first(_widened(self.good, ranks, self._seed))
+            wide = _widened(self.good, ranks, self._seed)
+            self._cores = list(map(self.objective.team.first_tensor, wide))
         x = list(batch.fields["x"].long().T[self._variables].contiguous())
         shares = (batch.weights / weight).to(dtype.to_real())[:, None]
         outer = [shares.new_ones(len(shares), 1, dtype=dtype)]
@@ -94,12 +93,11 @@ class Sweep(Trainer):
         for half in range(2):
             start = share + half / 2 / (self.num_batches or 1)
             log_sizes = self._half_sweep(x, outer, shares, start, schedule)
-            total = -2 * log_sizes @ batch.weights
-            self.objective.team.sum_(total)
-            if not total.isfinite():
+            sums = self.objective.sums(-2 * log_sizes @ batch.weights, batch)
+            if not math.isfinite(sums.loss):
                 self.steps -= 1
                 self.objective.total(batch, self.when, lambda *_, own=log_sizes, **__: -2 * own)
-            self.sums = before.plus(Sums(total.item(), *counts.tolist()))
+            self.sums = before.plus(sums)
             self._cores, self._is_mirrored = _mirror(self._cores), not self._is_mirrored
             x.reverse()
 
@@ -122,8 +120,7 @@ class Sweep(Trainer):
             pair = (cores[k].flatten(0, 1) @ cores[k + 1].flatten(1)).view(left, s * t, right)
             pair = self._descend(pair, inner[-1], outer[-1], x[k] * t + x[k + 1], shares, schedule)
             matrix = pair.reshape(left * s, t * right)
-            basis = team.first(truncation.basis(matrix.to(double(dtype))).to(dtype).cpu())
-            basis = basis.to(matrix.device)
+            basis = team.first_tensor(truncation.basis(matrix.to(double(dtype))).to(dtype))
             rest = basis.mH @ matrix
             rest /= torch.linalg.vector_norm(rest)
             cores[k : k + 2] = basis.reshape(left, s, -1), rest.view(-1, t, right)
@@ -141,7 +138,8 @@ class Sweep(Trainer):
     ) -> Tensor:
         """Return the centre, (left, state, right) with norm 1, after steps of a fixed length."""
         # Rows are sorted by state, so that each meets only its own matrix.
-        counts, order = x.bincount(minlength=pair.shape[1]).tolist(), x.int().argsort(stable=True)
+        counts = x.new_zeros(pair.shape[1]).index_add_(0, x, torch.ones_like(x)).tolist()
+        order = x.int().argsort(stable=True)
         left, right, shares = (rows.index_select(0, order) for rows in (left, right, shares))
         pair, work = pair.transpose(0, 1).contiguous(), torch.empty_like(right)
         pull, velocity = torch.zeros_like(pair), torch.zeros_like(pair)
@@ -158,13 +156,10 @@ class Sweep(Trainer):
                 torch.mm(rows.T, products, out=matrix)
             self.objective.team.sum_(direction := pull.clone())
             direction = direction.conj() - pair
-            size = torch.linalg.vector_norm(direction).item()
-            if not size < math.inf:
-                break
             # Near the optimum, half the gradient is Newton's step, which momentum would overshoot.
-            is_near = size < 2 * rate
-            velocity.mul_(0 if is_near else _MOMENTUM)
-            pair += velocity.add_(direction, alpha=0.5 if is_near else rate / size)
+            step = (rate / torch.linalg.vector_norm(direction)).clamp_(max=0.5).nan_to_num_(0)
+            velocity.mul_(step < 0.5).mul_(_MOMENTUM)
+            pair += velocity.addcmul_(direction.nan_to_num_(0, 0, 0), step)
             pair /= torch.linalg.vector_norm(pair)
         return pair.transpose(0, 1).contiguous()
 
@@ -246,8 +241,8 @@ def _widened(cores: list[Tensor], ranks: list[int], seed: int) -> list[Tensor]:
     generator, wide = torch.Generator().manual_seed(seed), []
     cores = TensorTrain(cores).compress(max(ranks)).canonicalize(0).cores
     for core, left, right in zip(cores, ranks, ranks[1:], strict=False):
-        noise = random_normal((left, core.shape[1], right), core.dtype, generator).to(core.device)
-        rows = noise * (_SPARE_NOISE / math.sqrt(right))
+        noise = random_normal((left, core.shape[1], right), core.dtype, generator)
+        rows = noise.to(core.device, non_blocking=True) * (_SPARE_NOISE / math.sqrt(right))
         rows += torch.eye(left, right, device=core.device)[:, None]
         rows[: len(core)] = own = torch.nn.functional.pad(core, (0, right - core.shape[2]))
         rows = torch.linalg.qr(rows.flatten(1).T).Q.T.reshape(rows.shape)

@@ -39,6 +39,10 @@ class Team:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
+    def first_tensor(self, tensor: Tensor) -> Tensor:
+        """Return the tensor of process 0, of any shape, on this one's device."""
+        return self.first(tensor.cpu()).to(tensor.device) if self.size > 1 else tensor
+
     def gather(self, value: T) -> list[T]:
         """Return the value of each process."""
         values: list[Any] = [value] * self.size

@@ -8,9 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tn2circ.arrays import common_dtype
+from tn2circ.arrays import common_dtype, upload
 from tn2circ.circuit import Circuit
-from tn2circ.circuit.calculus import derive, deterministic, find_deterministic, power
+from tn2circ.circuit.calculus import deterministic, find_deterministic, power
+from tn2circ.circuit.operators import derive
 from tn2circ.circuit.residues import is_count, reduced, residues
 from tn2circ.circuit.slopes import Slope, Varied
 from tn2circ.circuit.zeros import prove
@@ -141,7 +142,7 @@ class Integrals:
 
     def _log_terms(self, exponents: Exponents) -> Tensor:
         logs = torch.stack([self.log_tables[k] for k in exponents])
-        terms = logs.new_tensor([*exponents.values()]) @ logs.nan_to_num(neginf=0)
+        terms = upload([*exponents.values()], logs.device, logs.dtype) @ logs.nan_to_num(neginf=0)
         return terms.masked_fill(logs.isinf().any(0), -math.inf)
 
     @functools.cached_property

@@ -103,10 +103,8 @@ def _sweep(pattern: Marginal, forgets: bool) -> Graph:
     variables = pattern.integrated | pattern.mixed
     # In a wide product, each input's adjoint would read all the others.
     graph = in_sweep_order(narrowed(pattern.mass_graph(), MAX_ALIKE), variables)
-    sweep, width = (
-        Sweep(graph, pattern.apply_evidence(graph), variables, forgets),
-        pattern.evidence.first,
-    )
+    sweep = Sweep(graph, pattern.apply_evidence(graph), variables, forgets)
+    width = pattern.evidence.first
     add, draws = functools.partial(append, sweep.nodes), list[int]()
 
     def times(adjoint: int, value: int) -> int:
