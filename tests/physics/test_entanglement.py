@@ -123,6 +123,8 @@ def test_what_has_no_answer_is_refused():
             physics.entanglement_entropy(state_of(name)[0], 2)
     with pytest.raises(ValueError, match="cut is 4, but the state has 3 sites"):
         physics.entanglement_spectrum(ghz(3), 4)
+    with pytest.raises(TypeError, match="For a set of sites"):
+        physics.entanglement_entropy(ghz(3), [0, 1])
     with pytest.raises(ValueError, match="alpha must be above 0"):
         physics.entanglement_entropy(ghz(3), 1, alpha=0)
     with pytest.raises(ValueError, match="listed twice"):

@@ -62,3 +62,25 @@ def test_a_zero_or_broken_train_is_refused():
             physics.local_expectations(state, "Z")
         with pytest.raises(ValueError, match=message):
             physics.entanglement_entropy(state)
+
+
+def test_stacks_are_kept_only_for_a_gradient():
+    state = t2c.Squared(random_train([2] * 40, 8, torch.float64))
+    with t2c.memory_limit(2**18):
+        table = physics.correlations(state, "Z")
+        with pytest.raises(t2c.TooLargeError, match="fewer sites"):
+            table.sum().backward()
+
+
+def test_second_derivatives_are_right_or_refused():
+    state = t2c.to_circuit(random_train([2] * 4, 2, torch.float64))
+    weights = state.store.weights
+
+    def gradient(function, *arguments):
+        return torch.autograd.grad(function(state, *arguments).sum(), weights, create_graph=True)[0]
+
+    assert_slope(lambda: gradient(physics.correlations, "Z"), weights)
+    first = gradient(physics.entanglement_entropy, 2)
+    assert_near(first, *torch.autograd.grad(physics.entanglement_entropy(state, 2), weights))
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.grad((first + weights).sum(), weights)

@@ -7,8 +7,8 @@ from collections import Counter
 from torch import Tensor
 
 from tn2circ.circuit import Circuit
-from tn2circ.convert.network import Network, read_discrete
-from tn2circ.convert.wiring import read_wiring
+from tn2circ.convert.reading import read_discrete, read_weights
+from tn2circ.convert.wiring import Wiring
 from tn2circ.limits import check_size
 from tn2circ.scaled import Labels, Numbers
 
@@ -24,30 +24,30 @@ class Line:
     """
 
     def __init__(self, circuit: Circuit) -> None:
-        network = read_wiring(circuit)
-        if not (network and (sites := _sites_of_legs(network))):
-            network = read_discrete(circuit)
-            sites = _place(network)
-        self.network = network
-        self.tensors: list[list[tuple[Numbers, Labels]]] = [[] for _ in network.legs]
-        for tensor, site in zip(network.tensors, sites, strict=True):
+        wiring = read_weights(circuit)
+        if not (wiring and (sites := _sites_of_legs(wiring))):
+            wiring = read_discrete(circuit)
+            sites = _place(wiring)
+        self.wiring = wiring
+        self.tensors: list[list[tuple[Numbers, Labels]]] = [[] for _ in wiring.legs]
+        for tensor, site in zip(wiring.tensors, sites, strict=True):
             self.tensors[site].append(tensor)
-        self.own = [[leg] for leg in network.legs]
+        self.own = [[leg] for leg in wiring.legs]
         self.ends: tuple[Labels, Labels] = (), ()
         spans = self._spans()
-        for label in network.long(dict.fromkeys([*network.hidden, network.output])):
+        for label in wiring.long(dict.fromkeys([*wiring.hidden, wiring.output])):
             self.own[spans.get(label, (0, 0))[0]].append(label)
 
     def close(self) -> bool:
         """Take the bonds between the end sites the short way, as a ring does; False if none."""
-        network, first, last = self.network, self.tensors[0], self.tensors[-1]
-        uses = Counter([k for _, labels in network.tensors for k in labels])
+        wiring, first, last = self.wiring, self.tensors[0], self.tensors[-1]
+        uses = Counter([k for _, labels in wiring.tensors for k in labels])
         # With two sites both bonds join the ends, and the closing one comes before the leg.
         starts = [k for _, labels in first for k in labels]
         if len(self.tensors) <= 2:
-            starts = list(itertools.takewhile(network.legs[0].__ne__, starts)) * (first is not last)
+            starts = list(itertools.takewhile(wiring.legs[0].__ne__, starts)) * (first is not last)
         shared = [k for k in starts if uses[k] == 2 and any(k in labels for _, labels in last)]
-        copies = {k: network.new_label(network.sizes[k]) for k in network.long(shared)}
+        copies = {k: wiring.new_label(wiring.sizes[k]) for k in wiring.long(shared)}
         last[:] = [(tensor, tuple([copies.get(k, k) for k in labels])) for tensor, labels in last]
         self.ends = tuple(copies), tuple(copies.values())
         return bool(copies)
@@ -57,30 +57,30 @@ class Line:
         changes = [0.0] * (len(self.own) + 1)
         for label, (first, last) in self._spans().items():
             if first < last:
-                changes[first + 1] += (bits := math.log2(self.network.sizes[label]))
+                changes[first + 1] += (bits := math.log2(self.wiring.sizes[label]))
                 changes[last + 1] -= bits
         return list(itertools.accumulate(changes))
 
     def num_entries(self, rank_bits: list[float]) -> int:
         """Return the size of the cores that have these ranks."""
-        ranks, sizes = [2 ** min(bits, _MAX_BITS) for bits in rank_bits], self.network.sizes
+        ranks, sizes = [2 ** min(bits, _MAX_BITS) for bits in rank_bits], self.wiring.sizes
         states = [math.prod([sizes[k] for k in own]) for own in self.own]
         return round(sum([a * d * b for a, d, b in zip(ranks, states, ranks[1:], strict=False)]))
 
     def cores(self, what: str) -> list[Tensor]:
-        """Return the cores (left, state * hidden, right); the network keeps their scale."""
-        network, spans = self.network, self._spans()
+        """Return the cores (left, state * hidden, right); the wiring keeps their scale."""
+        wiring, spans = self.wiring, self._spans()
         size = self.num_entries(self.rank_bits())
-        check_size(what, [size], network.dtype.itemsize, "Keep it as a circuit.")
+        check_size(what, [size], wiring.dtype.itemsize, "Keep it as a circuit.")
         cores, left = [], self.ends[0]
         for site, (tensors, own) in enumerate(zip(self.tensors, self.own, strict=True)):
             present = dict.fromkeys([k for _, labels in tensors for k in labels])
-            crossing = network.long(dict.fromkeys([*left, *own, *present]))
+            crossing = wiring.long(dict.fromkeys([*left, *own, *present]))
             right = tuple([k for k in crossing if spans[k][1] > site])
             axes = (left, tuple(own), right if site < len(self.own) - 1 else self.ends[1])
             labels = tuple([k for k in dict.fromkeys(sum(axes, ())) if k in present])
-            values = network.contract(tensors, labels) if tensors else network.identity(1)
-            cores.append(_embed(network.plain(values), labels, axes, network.sizes))
+            values = wiring.contract(tensors, labels) if tensors else wiring.identity(1)
+            cores.append(_embed(wiring.plain(values), labels, axes, wiring.sizes))
             left = right
         return cores
 
@@ -93,19 +93,19 @@ class Line:
         return spans
 
 
-def _sites_of_legs(network: Network) -> list[int] | None:
+def _sites_of_legs(wiring: Wiring) -> list[int] | None:
     """Return the site of each tensor, if each has exactly one leg."""
-    legs = {leg: site for site, leg in enumerate(network.legs)}
-    sites = [[legs[k] for k in labels if k in legs] for _, labels in network.tensors]
+    legs = {leg: site for site, leg in enumerate(wiring.legs)}
+    sites = [[legs[k] for k in labels if k in legs] for _, labels in wiring.tensors]
     return [own[0] for own in sites] if all([len(own) == 1 for own in sites]) else None
 
 
-def _place(network: Network) -> list[int]:
+def _place(wiring: Wiring) -> list[int]:
     """Return a site for each tensor, near which its bonds are short."""
     sites: list[int] = []
-    legs = {leg: site for site, leg in enumerate(network.legs)}
+    legs = {leg: site for site, leg in enumerate(wiring.legs)}
     for (tensor, labels), children, parent in zip(
-        network.tensors, network.children, network.parents, strict=True
+        wiring.tensors, wiring.children, wiring.parents, strict=True
     ):
         # A chain's core belongs to its leaf, whatever the ranks.
         singles = [first for first, last, _ in children if first == last]

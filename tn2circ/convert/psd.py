@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tn2circ.circuit import Circuit
-from tn2circ.convert.network import check_has_variables, read
-from tn2circ.convert.sources import HasCircuit, Source, to_circuit
+from tn2circ.convert.reading import read
+from tn2circ.convert.sources import HasCircuit, Source, check_has_variables, to_circuit
 from tn2circ.engine.sampling.continuous import integrand_of
 from tn2circ.engine.terms import contract
 from tn2circ.errors import IntractableError
@@ -17,7 +17,7 @@ from tn2circ.graph.expressions import Conjugate, Integral, Mass, Product, Square
 from tn2circ.layers import Hadamard, Sum
 from tn2circ.leaves import Gaussian
 from tn2circ.leaves.gaussian import LOG_SQRT_2PI, NormalProduct, Normals, log_normal
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, collector_paused
 from tn2circ.networks import PSDModel
 from tn2circ.scaled import UnitScaled, lift
 from tn2circ.scaled.floats import double, float_format
@@ -31,6 +31,7 @@ def _(model: PSDModel) -> Circuit:
     return Circuit(Sum(_root(model.matrix), Hadamard(*leaves)), log_scale=_log_kernel_scale(widths))
 
 
+@collector_paused()
 def to_psd(source: Source) -> PSDModel:
     """Return the PSD model whose function is the sum of the squared outputs of a source.
 
@@ -76,8 +77,8 @@ def _of_amplitude(circuit: Circuit) -> _Form:
                 f"A PSD model has Gaussian leaves, but variable {node.variable} has others. "
                 "For discrete variables, use `to_tensor_train`, `to_cp` or `to_tucker`."
             )
-    network = read(circuit)
-    for region in network.regions:
+    wiring = read(circuit)
+    for region in wiring.regions:
         if region.variable is not None:
             parts = [
                 integrand_of(op.families, [graph[k] for k in inputs], snapshot).normals  # type: ignore[attr-defined]
@@ -87,16 +88,16 @@ def _of_amplitude(circuit: Circuit) -> _Form:
             leaves[region.variable] = log_mass, mean, std
     widths = _tied_widths({variable: std for variable, (*_, std) in leaves.items()})
 
-    inner = [k for k in range(len(network.sizes)) if k != network.output]
-    _check_anchors(*(network.sizes[k] for k in inner))
-    values, num_anchors = network.enumerate(inner), math.prod(network.sizes[k] for k in inner)
-    values[network.output] = torch.arange(circuit.num_outputs, device=network.device)[:, None]
-    factors = [network.entries(*tensor, values) for tensor in network.tensors]
-    root = lift(network.product(factors, (circuit.num_outputs, num_anchors)))
+    inner = [k for k in range(len(wiring.sizes)) if k != wiring.output]
+    _check_anchors(*(wiring.sizes[k] for k in inner))
+    values, num_anchors = wiring.enumerate(inner), math.prod(wiring.sizes[k] for k in inner)
+    values[wiring.output] = torch.arange(circuit.num_outputs, device=wiring.device)[:, None]
+    factors = [wiring.entries(*tensor, values) for tensor in wiring.tensors]
+    root = lift(wiring.product(factors, (circuit.num_outputs, num_anchors)))
     if len(kept := (root.mantissa != 0).any(0).nonzero()[:, 0]) == 0 or len(factors) == 1:
-        kept = torch.arange(num_anchors, device=network.device)
-    units = {k: values[leg][kept] for k, leg in zip(sorted(leaves), network.legs, strict=True)}
-    logs = torch.stack([leaves[k][0][own] for k, own in units.items()]).sum(0) + network.log_scale
+        kept = torch.arange(num_anchors, device=wiring.device)
+    units = {k: values[leg][kept] for k, leg in zip(sorted(leaves), wiring.legs, strict=True)}
+    logs = torch.stack([leaves[k][0][own] for k, own in units.items()]).sum(0) + wiring.log_scale
     root = (root[:, kept] * UnitScaled.of_log(logs, torch.float64))[None]
     normals = {k: (leaves[k][1][own], widths[k]) for k, own in units.items()}
     return _Form((root.conj().mT @ root)[0], normals)

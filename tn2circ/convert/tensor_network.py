@@ -6,16 +6,16 @@ from typing import Any
 
 from tn2circ.circuit import Circuit
 from tn2circ.convert.contraction_tree import Graph, best_tree, sweep
-from tn2circ.convert.network import check_discrete, read_discrete
-from tn2circ.convert.sources import Source, to_circuit
-from tn2circ.convert.wiring import read_wiring
+from tn2circ.convert.reading import read_discrete, read_weights
+from tn2circ.convert.sources import Source, check_discrete, to_circuit
 from tn2circ.layers import Contraction
 from tn2circ.leaves import Indicator
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, collector_paused
 from tn2circ.networks import TensorNetwork
 
 
 @to_circuit.register
+@collector_paused()
 def contract_network(network: TensorNetwork, in_order: bool = False) -> Circuit:
     """Return the circuit of a network, along the best tree found or tensor by tensor."""
     operands, sizes = network.operands()
@@ -39,6 +39,7 @@ def contract_network(network: TensorNetwork, in_order: bool = False) -> Circuit:
     return Circuit(parts[-1][0], log_scale=network.log_scale)
 
 
+@collector_paused()
 def to_network(source: Source) -> TensorNetwork:
     """Return a discrete source as a network with integer indices, and its variables in order.
 
@@ -47,20 +48,20 @@ def to_network(source: Source) -> TensorNetwork:
     there are several, are further open indices, in that order.
     """
     check_discrete(circuit := to_circuit(source), "tensor network")
-    network = read_wiring(circuit) or read_discrete(circuit)
-    sizes, variables = network.sizes, dict[int, None]()
-    for label in (*network.legs, *network.hidden, *network.long([network.output])):
+    wiring = read_weights(circuit) or read_discrete(circuit)
+    sizes, variables = wiring.sizes, dict[int, None]()
+    for label in (*wiring.legs, *wiring.hidden, *wiring.long([wiring.output])):
         if label in variables:
-            shared, label = label, network.new_label(sizes[label])
-            network.tensors.append((network.identity(sizes[label]), (shared, label)))
+            shared, label = label, wiring.new_label(sizes[label])
+            wiring.tensors.append((wiring.identity(sizes[label]), (shared, label)))
         variables[label] = None
-    present = {k for _, labels in network.tensors for k in labels}
-    network.tensors += [
-        (network.identity(1).expand(sizes[k], 1), (k,)) for k in variables if k not in present
+    present = {k for _, labels in wiring.tensors for k in labels}
+    wiring.tensors += [
+        (wiring.identity(1).expand(sizes[k], 1), (k,)) for k in variables if k not in present
     ]
-    indices = [[k for k in axes if sizes[k] > 1 or k in variables] for _, axes in network.tensors]
+    indices = [[k for k in axes if sizes[k] > 1 or k in variables] for _, axes in wiring.tensors]
     tensors = [
-        network.plain(tensor).reshape([sizes[k] for k in labels])
-        for (tensor, _), labels in zip(network.tensors, indices, strict=True)
+        wiring.plain(tensor).reshape([sizes[k] for k in labels])
+        for (tensor, _), labels in zip(wiring.tensors, indices, strict=True)
     ]
-    return TensorNetwork(tensors, indices, variables, log_scale=network.log_scale)
+    return TensorNetwork(tensors, indices, variables, log_scale=wiring.log_scale)

@@ -13,8 +13,7 @@ from tn2circ import linalg
 from tn2circ.circuit import Circuit
 from tn2circ.convert.features import split_features
 from tn2circ.convert.line import Line
-from tn2circ.convert.network import check_discrete, check_single
-from tn2circ.convert.sources import Source, to_circuit
+from tn2circ.convert.sources import Source, check_discrete, check_single, to_circuit
 from tn2circ.convert.trees import Tree
 from tn2circ.engine.chain import chain_sites
 from tn2circ.graph.nodes import Weight
@@ -71,7 +70,7 @@ def to_tensor_train(
     line = Line(circuit)
     bits = line.rank_bits()
     if _is_worth_making(line, bits, is_exact):
-        train = TensorTrain(line.cores("This train"), log_scale=line.network.log_scale)
+        train = TensorTrain(line.cores("This train"), log_scale=line.wiring.log_scale)
         return train if is_exact else train.compress(max_rank, tol)
     nodes = Tree(circuit).nodes
 
@@ -113,19 +112,20 @@ def stored_cores(circuit: Circuit) -> list[Tensor] | None:
 def _is_worth_making(line: Line, bits: list[float], is_exact: bool) -> bool:
     """Return whether to make the train with a bond for each label that crosses a cut."""
     rank, size = round(2 ** min(max(bits), 64)), line.num_entries(bits)
-    if rank <= max(line.network.sizes):
+    if rank <= max(line.wiring.sizes):
         return True
     if not is_exact:
         return rank <= _MAX_SWEPT_RANK
     # No rank need exceed the number of joint states on either side of its cut.
-    left = [0.0, *itertools.accumulate(map(math.log2, line.network.shape))]
+    left = [0.0, *itertools.accumulate(map(math.log2, line.wiring.shape))]
     needed = line.num_entries(
         [min(own, k, left[-1] - k) for own, k in zip(bits, left, strict=True)]
     )
-    is_lattice = not line.network.regions and size <= _LARGE_TRAIN  # whose cuts are minimal
+    is_lattice = not line.wiring.regions and size <= _LARGE_TRAIN  # whose cuts are minimal
     return size <= _SMALL_TRAIN or (size <= 4 * needed and (rank <= _MAX_SWEPT_RANK or is_lattice))
 
 
+@collector_paused()
 def to_purified_train(source: Source) -> PurifiedTrain:
     """Return the purified train whose `dense()` is the summed squares of a source, exactly.
 
@@ -133,6 +133,6 @@ def to_purified_train(source: Source) -> PurifiedTrain:
     """
     check_discrete(circuit := to_circuit(source), "purified train")
     line = Line(circuit)
-    pairs = zip(line.cores("This purified train"), line.network.shape, strict=True)
+    pairs = zip(line.cores("This purified train"), line.wiring.shape, strict=True)
     cores = [core.unflatten(1, (states, -1)) for core, states in pairs]
-    return PurifiedTrain(cores, log_scale=line.network.log_scale)
+    return PurifiedTrain(cores, log_scale=line.wiring.log_scale)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tn2circ import linalg
 from tn2circ.circuit import Circuit
-from tn2circ.convert.network import check_discrete, read_regions
-from tn2circ.convert.sources import Source, to_circuit
+from tn2circ.convert.reading import read_regions
+from tn2circ.convert.sources import Source, check_discrete, to_circuit
 from tn2circ.layers import Kronecker, Layer, Sum
 from tn2circ.leaves import Hidden, Indicator
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, collector_paused
 from tn2circ.networks import TensorTrain
 from tn2circ.scaled.floats import double
 
@@ -76,6 +76,7 @@ class Tree:
         return Circuit(layer(len(tensors) - 1), log_scale=self.circuit.log_scale + log_norm)
 
 
+@collector_paused()
 def canonicalize(source: Source) -> Circuit | TensorTrain:
     """Return the same function, with orthonormal units in every sum layer but the output.
 
@@ -88,8 +89,9 @@ def canonicalize(source: Source) -> Circuit | TensorTrain:
     return tree.rebuild(*linalg.canonical_form(tree.nodes))
 
 
+@collector_paused()
 def compress(
-    source: Source, *, max_rank: int | None = None, tol: float = 0.0
+    source: Source, max_rank: int | None = None, tol: float = 0.0
 ) -> Circuit | TensorTrain:
     """Return the source as `canonicalize` does, with its inner sum layers truncated by SVD.
 

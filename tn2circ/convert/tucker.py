@@ -3,10 +3,12 @@
 import math
 
 from tn2circ.circuit import Circuit
-from tn2circ.convert.network import Network, check_single, read_discrete
-from tn2circ.convert.sources import Source, to_circuit
+from tn2circ.convert.reading import read_discrete
+from tn2circ.convert.sources import Source, check_single, to_circuit
+from tn2circ.convert.wiring import Wiring
 from tn2circ.layers import Kronecker, Sum
 from tn2circ.leaves import Indicator, Table
+from tn2circ.limits import collector_paused
 from tn2circ.networks import Tucker
 from tn2circ.networks.dense import check_dense
 from tn2circ.scaled import Labels, Numbers, share_scale
@@ -24,71 +26,72 @@ def _(tucker: Tucker) -> Circuit:
     return Circuit(Sum(tucker.core.reshape(1, -1), Kronecker(*leaves)))
 
 
+@collector_paused()
 def to_tucker(source: Source) -> Tucker:
     """Return the Tucker decomposition of a source, exactly, with a mode for each variable in order.
 
     The circuit's tables are the factors, and the rest contracts into the core.
     """
     check_single(circuit := to_circuit(source), "Tucker decomposition")
-    network = read_discrete(circuit)
-    sizes, dtype = network.sizes, network.dtype
-    legs = set(network.legs)
+    wiring = read_discrete(circuit)
+    sizes, dtype = wiring.sizes, wiring.dtype
+    legs = set(wiring.legs)
     owners = {
         labels[0]: number
-        for number, (_, labels) in enumerate(network.tensors[1:], 1)  # the first is the root
+        for number, (_, labels) in enumerate(wiring.tensors[1:], 1)  # the first is the root
         if len(labels) == 2 and labels[0] in legs
     }
     # Only a core is left, and it has an axis for each mode.
     is_read_off = (
-        len(network.tensors) - len(owners) == 1 == len(sizes) - len(owners) - len(network.legs)
+        len(wiring.tensors) - len(owners) == 1 == len(sizes) - len(owners) - len(wiring.legs)
     )
     if not is_read_off:
-        bits = sum(map(math.log2, _ranks(network, owners)))
+        bits = sum(map(math.log2, _ranks(wiring, owners)))
         # Tables wider than their states enlarge the core, so they stay only while it is small.
-        owners = (owners if bits <= _SMALL_CORE_BITS else {}) | _thin_factors(network)
-    ranks = _ranks(network, owners)
+        owners = (owners if bits <= _SMALL_CORE_BITS else {}) | _thin_factors(wiring)
+    ranks = _ranks(wiring, owners)
     check_dense("The core of this Tucker decomposition", ranks, dtype)
 
     taken = set(owners.values())
-    rest = [tensor for k, tensor in enumerate(network.tensors) if k not in taken]
+    rest = [tensor for k, tensor in enumerate(wiring.tensors) if k not in taken]
     factors: dict[int, Numbers] = {}
     axes: list[Labels] = []
-    for mode, leg in enumerate(network.legs):
+    for mode, leg in enumerate(wiring.legs):
         labels: Labels = (leg,)
         if leg in owners:
-            tensor = network.tensors[owners[leg]]
+            tensor = wiring.tensors[owners[leg]]
             labels = tuple([k for k in tensor[1] if k != leg])
-            factors[mode] = network.contract([tensor], (leg, *labels)).reshape(sizes[leg], -1)
+            factors[mode] = wiring.contract([tensor], (leg, *labels)).reshape(sizes[leg], -1)
         elif not is_read_off:
-            factors[mode] = network.identity(sizes[leg])
+            factors[mode] = wiring.identity(sizes[leg])
         axes.append(labels)
 
-    # Each mode gets labels of its own, tied to the network's by identities.
+    # Each mode gets labels of its own, tied to the circuit's by identities.
     output, seen = [], set()
     for label in (k for labels in axes for k in labels if sizes[k] > 1):
         if label in seen or not any(label in labels for _, labels in rest):
-            output.append(network.new_label(sizes[label]))
-            rest.append((network.identity(sizes[label]), (label, output[-1])))
+            output.append(wiring.new_label(sizes[label]))
+            rest.append((wiring.identity(sizes[label]), (label, output[-1])))
         else:
             output.append(label)
         seen.add(label)
-    core = network.contract(rest, tuple(output)) if rest else network.identity(1)
-    core, *plain = share_scale([core, *factors.values()], network.log_scale, dtype)
+    core = wiring.contract(rest, tuple(output)) if rest else wiring.identity(1)
+    core, *plain = share_scale([core, *factors.values()], wiring.log_scale, dtype)
     return Tucker(core.reshape(ranks), plain, modes=list(factors))
 
 
-def _thin_factors(network: Network) -> dict[int, int]:
+def _thin_factors(wiring: Wiring) -> dict[int, int]:
     """Return the tensor on each leg whose other axes have fewer entries than the leg has states."""
-    legs, owners = set(network.legs), {}
-    for number, (tensor, labels) in enumerate(network.tensors):
+    legs, owners = set(wiring.legs), {}
+    for number, (tensor, labels) in enumerate(wiring.tensors):
         own = legs.intersection(labels)
-        if len(own) == 1 and math.prod(tensor.shape) < network.sizes[leg := own.pop()] ** 2:
+        if len(own) == 1 and math.prod(tensor.shape) < wiring.sizes[leg := own.pop()] ** 2:
             owners[leg] = number
     return owners
 
 
-def _ranks(network: Network, owners: dict[int, int]) -> list[int]:
+def _ranks(wiring: Wiring, owners: dict[int, int]) -> list[int]:
     return [
-        math.prod(network.tensors[owners[leg]][0].shape) // states if leg in owners else states
-        for leg, states in zip(network.legs, network.shape, strict=True)
+        math.prod(wiring.tensors[owners[leg]][0].shape) // states if leg in owners else states
+        for leg, states in zip(wiring.legs, wiring.shape, strict=True)
     ]

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.circuit import Circuit
-from tn2circ.convert.network import check_has_variables
-from tn2circ.convert.sources import Source, to_circuit
+from tn2circ.convert.sources import Source, check_has_variables, to_circuit
 from tn2circ.engine.terms import constants, identity, spell_out
 from tn2circ.errors import require
 from tn2circ.graph.nodes import Add, Density, Einsum, OneHot

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tn2circ.circuit import Circuit
 from tn2circ.convert import to_cp, to_network, to_tensor_train, to_tucker
-from tn2circ.convert.network import check_single
-from tn2circ.convert.sources import Source, read_foreign, to_circuit
+from tn2circ.convert.sources import Source, check_single, read_foreign, to_circuit
 from tn2circ.interop.geometry import is_cp, is_tucker, simplest
 from tn2circ.networks import CP, TensorNetwork, TensorRing, TensorTrain, Tucker
 from tn2circ.scaled import share_scale

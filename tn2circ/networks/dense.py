@@ -15,12 +15,12 @@ from tn2circ.scaled.floats import LN2, safe_dtype
 _MAX_AXES = 64  # torch's limit for most operations
 
 
-def as_list(arrays: Any, name: str, allows_none: bool = False) -> list[ArrayLike]:
+def as_list(arrays: Any, name: str, allows_empty: bool = False) -> list[ArrayLike]:
     if not isinstance(arrays, Iterable):
-        raise TypeError(f"{name} must be a list of arrays, not a {type(arrays).__name__}.")
+        raise TypeError(f"{name} must be a list, not a {type(arrays).__name__}.")
     listed = list(arrays)
-    if not listed and not allows_none:
-        raise ValueError(f"{name} is empty. Give at least one array.")
+    if not listed and not allows_empty:
+        raise ValueError(f"{name} is empty. Give it at least one entry.")
     return listed
 
 

@@ -34,7 +34,7 @@ class TensorNetwork:
         self.tensors = own_parameters(tensors, [f"Tensor {k}" for k in range(len(tensors))])
         self.indices = [
             _names(names, f"The indices of tensor {k}")
-            for k, names in enumerate(as_list(indices, "indices", allows_none=True))
+            for k, names in enumerate(as_list(indices, "indices", allows_empty=True))
         ]
         self.variables = _names(variables, "variables")
         self.log_scale = as_finite(log_scale, "log_scale")

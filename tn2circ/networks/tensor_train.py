@@ -75,6 +75,10 @@ class TensorTrain(Cores):
             shape: the number of states of each site.
             rank: of every inner bond, or one for each.
         """
+        if not is_sequence(shape):
+            raise TypeError(
+                f"shape is {shape!r}. Give each site's number of states, as [2] * 6 does."
+            )
         counts = [as_count(count, "Each number of states") for count in as_list(shape, "shape")]
         inner = as_list(rank, "rank", True) if is_sequence(rank) else [rank] * (len(counts) - 1)
         if len(inner) != len(counts) - 1:
@@ -96,7 +100,10 @@ class TensorTrain(Cores):
     def from_dense(
         cls, tensor: ArrayLike, *, max_rank: int | None = None, tol: float = 0.0
     ) -> "TensorTrain":
-        """Return the train of a tensor, with a site for each axis, truncated as by `compress`."""
+        """Return the train of a tensor, with a site for each axis, truncated as by `compress`.
+
+        A flat state vector would be one site, so reshape it first, as to `[2] * n`.
+        """
         tensor = as_parameter(tensor, "The tensor")
         check_axes(tensor, "The tensor", *(f"site {k}" for k in range(max(1, tensor.ndim))))
         check_size("Splitting this tensor", tensor.shape, double(tensor.dtype).itemsize)

@@ -22,12 +22,12 @@ class Tucker:
     def __init__(
         self, core: ArrayLike, factors: Iterable[ArrayLike], *, modes: Iterable[int] | None = None
     ) -> None:
-        factors = as_list(factors, "factors", allows_none=True)
+        factors = as_list(factors, "factors", allows_empty=True)
         names = [f"Factor {position}" for position in range(len(factors))]
         self.core, *self.factors = own_parameters([core, *factors], ["The core", *names])
         num_axes = self.core.ndim
         check_axes(self.core, "The core", *(f"rank {mode}" for mode in range(max(1, num_axes))))
-        listed = range(num_axes) if modes is None else as_list(modes, "modes", allows_none=True)
+        listed = range(num_axes) if modes is None else as_list(modes, "modes", allows_empty=True)
         self.modes = tuple(as_count(mode, "Each mode", minimum=0) for mode in listed)
         if len(self.modes) != len(factors):
             raise ValueError(

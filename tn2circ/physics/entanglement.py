@@ -14,7 +14,7 @@ from tn2circ.graph.weaving import BRA, KET, Factor, centred, density_graph, weav
 from tn2circ.limits import check_size
 from tn2circ.physics.spectra import spectra
 from tn2circ.physics.states import FEWER, State, at_most_one, constant, divide
-from tn2circ.physics.trains import Train
+from tn2circ.physics.trains import walk
 
 _MAX_DENSE_PURITY = 2**8  # joint states; their matrix is cheaper than four copies of the state
 
@@ -93,11 +93,9 @@ def _cut_beside(state: State, sites: list[int]) -> int | None:
 def _density_matrix(state: State, sites: list[int]) -> Tensor:
     sizes = [state.num_states[site] for site in sites]
     check_size("This density matrix", sizes * 2, 64, FEWER)
-    if train := Train.of(state, state.circuit.dtype):
-        matrix = train.density(state.positions(sites))
-    else:
-        expression = state.prepared(_open_legs, tuple(sites))
-        matrix = state.average(expression, state.circuit.storage).view(math.prod(sizes), -1)
+    if (flat := walk(state, lambda train: train.density(state.positions(sites)))) is None:
+        flat = state.average(state.prepared(_open_legs, tuple(sites)), state.circuit.storage)
+    matrix = flat.view(math.prod(sizes), -1)
     matrix = matrix + matrix.mH
     return matrix / matrix.diagonal().real.sum()
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tn2circ.arrays import ArrayLike, check_axes
+from tn2circ.arrays import ArrayLike, check_axes, common_dtype
 from tn2circ.circuit import Circuit
 from tn2circ.circuit.batches import broadcast, name_row
 from tn2circ.convert.sources import Source
 from tn2circ.engine.sampling.unconditional import CanonicalSampler
+from tn2circ.engine.store import Snapshot
 from tn2circ.graph.expressions import Base, Expression
 from tn2circ.graph.nodes import Node, OneHot, Operand, append, einsum_node, rewrite
 from tn2circ.limits import computing_on
@@ -68,15 +69,23 @@ def measure(
     state = State(state)
     bras, bases = _read_bases(state, bases, vectors)
     state.norm()
-    snapshot, rows = state.with_arrays(bras)[0].snapshot(), bases.reshape(-1, bases.shape[-1])
+    rows = bases.reshape(-1, bases.shape[-1])
+    dtype = common_dtype([state.circuit.dtype, *(bra.dtype for bra in bras)])
     tables = dict(zip(state.num_states, bras, strict=True))
     outcomes = torch.zeros_like(rows)
 
     def bras_of(part: slice, site: int) -> Tensor:
-        return tables[site][rows[part, site]].to(snapshot.dtype)
+        return tables[site][rows[part, site]].to(dtype)
+
+    def prepare() -> tuple[CanonicalSampler, Snapshot]:
+        promoted = state.with_arrays([bras[0].new_zeros(1, 1, dtype=dtype)])[0].snapshot()
+        return CanonicalSampler(state.expression, promoted), promoted
 
     with computing_on(rows.device):
-        CanonicalSampler(state.expression, snapshot).fill(outcomes, snapshot, generator, bras_of)
+        sampler, snapshot = state.circuit.snapshot().memo(
+            (measure, dtype), prepare, state.expression
+        )
+        sampler.fill(outcomes, snapshot, generator, bras_of)
     return outcomes.view(bases.shape)
 
 
@@ -102,6 +111,11 @@ def _rotated(state: Expression, places: tuple[Place, ...]) -> Expression:
 def _read_bases(state: State, bases: ArrayLike, vectors: ArrayLike) -> tuple[list[Tensor], Tensor]:
     """Return each site's bras (basis, outcome, state), and the rows' bases as integers."""
     sites, is_pauli = state.sites(), vectors is None
+    if isinstance(bases, int):
+        raise TypeError(
+            f"`bases` is the number {bases}, but needs a row for each shot, with a basis for each "
+            f'site: for example `["Z" * {len(sites)}] * {bases}`.'
+        )
     vectors = pauli_bases(dtype=state.circuit.dtype) if is_pauli else vectors
     names = [f"`vectors` of site {site}" for site in sites]
     kets = read_arrays(for_each_site(vectors, sites, "vectors"), names, state)

@@ -26,7 +26,7 @@ from tn2circ.physics.states import (
     ratio,
     weight_at,
 )
-from tn2circ.physics.trains import Train
+from tn2circ.physics.trains import Train, walk
 
 Operator = ArrayLike  # a matrix (out, in), a Pauli letter, or a mapping from sites to those
 
@@ -97,9 +97,11 @@ def local_expectations(
     dtype = common_dtype([state.circuit.dtype, *(matrix.dtype for matrix in matrices)])
     if not chosen:
         return torch.empty(0, dtype=dtype, device=state.circuit.device)
-    return _traces(*_densities(state, chosen, Train.of(state, state.circuit.dtype)), matrices).to(
-        dtype
-    )
+    order = list(range(len(chosen)))
+    if (flat := walk(state, lambda train: train.site_densities(state.positions(chosen)))) is None:
+        expression, order, _ = state.prepared(_insertions, tuple(chosen), (), 0)
+        flat = state.average(expression, state.circuit.storage)
+    return _traces(flat, order, matrices).to(dtype)
 
 
 def correlations(
@@ -128,35 +130,28 @@ def correlations(
     count = len(chosen) * len(kinds)
     check_size("This table of correlations", [count, count], 64, "Choose fewer `sites`.")
     stacks = [torch.stack(matrices) for matrices in zip(*kinds, strict=True)]
-    dtype = common_dtype([state.circuit.dtype, *(stack.dtype for stack in stacks)])
-    if train := Train.of(state, dtype):
-        singles, order = _densities(state, chosen, train)
-        wide = [stack.to(singles.dtype) for stack in stacks]
-        table = train.pairs(dict(zip(state.positions(chosen), wide, strict=True)))
-    else:
-        singles, order, table = _pairs(state, chosen, stacks)
+    singles, order, table = _pairs(state, chosen, stacks)
     table = table[:: len(kinds), len(kinds) - 1 :: len(kinds)]
     products = [stack[-1] @ stack[0] for stack in stacks]  # they are transposed
     table = table + _traces(singles, order, products).diag()
     if connected:
         table = table - _traces(singles, order, kinds[0]).outer(_traces(singles, order, kinds[-1]))
-    return table.to(dtype)
-
-
-def _densities(state: State, sites: list[int], train: Train | None) -> tuple[Tensor, list[int]]:
-    """Return the sites' flat density matrices, and the position in `sites` of each."""
-    if train:
-        parts = [train.site_density(k).flatten() for k in state.positions(sites)]
-        return torch.cat(parts), list(range(len(sites)))
-    expression, order, _ = state.prepared(_insertions, tuple(sites), (), 0)
-    return state.average(expression, state.circuit.storage), order
+    return table.to(common_dtype([state.circuit.dtype, *(stack.dtype for stack in stacks)]))
 
 
 def _pairs(
     state: State, sites: list[int], stacks: list[Tensor]
 ) -> tuple[Tensor, list[int], Tensor]:
-    """Return what `_densities` and `Train.pairs` do, for a state on any tree."""
-    (storage, places), count = state.with_arrays(stacks), sum(map(len, stacks))
+    """Return the sites' flat density matrices, their order, and a table as `Train.pairs` does."""
+    positions, count = state.positions(sites), sum(map(len, stacks))
+
+    def query(train: Train, *own: Tensor) -> Tensor:
+        table = train.pairs(dict(zip(positions, own, strict=True)))
+        return torch.cat([train.site_densities(positions), table.flatten()])
+
+    if (values := walk(state, query, *stacks)) is not None:
+        return values[: -(count**2)], list(range(len(sites))), values[-(count**2) :].view(count, -1)
+    storage, places = state.with_arrays(stacks)
     expression, order, entries = state.prepared(_insertions, tuple(sites), places, len(stacks[0]))
     values = state.average(expression, storage)
     singles, pairs = values.split([len(values) - len(entries), len(entries)])

@@ -1,7 +1,7 @@
 """The squared Schmidt values of a pure state, and their gradient."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from tn2circ import linalg
-from tn2circ.arrays import as_count
+from tn2circ.arrays import as_count, is_sequence
 from tn2circ.convert.tensor_train import stored_cores
 from tn2circ.convert.trees import Tree
 from tn2circ.linalg.truncation import svd
@@ -20,12 +20,17 @@ from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import double
 
 
-def spectra(state: State, cuts: Iterable[int]) -> Tensor:
+def spectra(state: State, cuts: Sequence[int]) -> Tensor:
     """Return a row for each of some ascending cuts, in float64, descending and padded with 0."""
     state.check_pure(
         "The entanglement across a cut",
         "For the spectrum of some sites use `reduced_density_matrix`, or their `purity`.",
     )
+    if any(map(is_sequence, cuts)):
+        raise TypeError(
+            "cut must be an integer, the number of sites on its left. For a set of sites, use "
+            "`reduced_density_matrix`, or `-purity(state, sites, log=True)` for order 2."
+        )
     chosen, count = [as_count(cut, "cut", minimum=0) for cut in cuts], len(state.sites())
     if chosen and chosen[-1] > count:
         raise ValueError(
@@ -60,18 +65,38 @@ class _SchmidtValues(torch.autograd.Function):
         return values / torch.linalg.vector_norm(values, dim=1, keepdim=True)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, adjoints: Tensor) -> tuple[Tensor | None, ...]:
-        flats, state, norm = ctx.saved_tensors, ctx.state, ctx.state.norm()
-        cores = _reweighted(
-            ctx.train or train_of(state), dict(zip(ctx.cuts, adjoints, strict=True))
+        return (
+            None,
+            None,
+            *_Gradient.apply(ctx.state, ctx.cuts, ctx.train, adjoints, *ctx.saved_tensors),
         )
+
+
+class _Gradient(torch.autograd.Function):
+    """The backward pass. It depends on all inputs, so that differentiating it again raises."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        state: State,
+        cuts: Sequence[int],
+        train: TensorTrain | None,
+        adjoints: Tensor,
+        *flats: Tensor,
+    ) -> tuple[Tensor | None, ...]:
+        cores = _reweighted(train or train_of(state), dict(zip(cuts, adjoints, strict=True)))
+        norm = state.norm()
         root = UnitScaled(norm.mantissa.sqrt(), norm.exponent / 2)
         with torch.enable_grad():
             value = ratio(project(state, cores), root).real
         wanted = [flat for flat in flats if flat.requires_grad]
         found = iter(torch.autograd.grad(value, wanted, materialize_grads=True))
-        return None, None, *(next(found) if flat.requires_grad else None for flat in flats)
+        return tuple(next(found) if flat.requires_grad else None for flat in flats)
+
+    @staticmethod
+    def backward(ctx: Any, *adjoints: Tensor) -> NoReturn:
+        raise RuntimeError("tn2circ gives first derivatives only of Schmidt values.")
 
 
 def _reweighted(train: TensorTrain, values: dict[int, Tensor]) -> list[Tensor]:

@@ -4,13 +4,14 @@ This needs no plan, and autograd gives its gradients. It is in double precision 
 own gauge. A train whose units drift too far apart for that is left to the engine.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tn2circ.arrays import common_dtype
 from tn2circ.convert.tensor_train import stored_cores
 from tn2circ.limits import check_size
 from tn2circ.physics.states import FEWER, State
@@ -28,7 +29,7 @@ class _Walk:
     A stack (slot, left_c, left) holds such matrices with operators at earlier sites.
     """
 
-    def __init__(self, cores: list[Tensor]) -> None:
+    def __init__(self, cores: Sequence[Tensor]) -> None:
         self.cores, self.grams = cores, [cores[0].new_ones(1, 1)]
         self.halves, self.scales = list[Tensor](), list[Tensor]()
         for core in cores:
@@ -49,10 +50,12 @@ class _Walk:
 
     def open(self, positions: Sequence[int], stop: int) -> Tensor:
         """Return the stack before core `stop` whose slots are a (ket, bra) for each position."""
-        stack = self.grams[start := min(positions, default=stop)][None]
+        stack, held = self.grams[start := min(positions, default=stop)][None], 0
         for k, core in enumerate(self.cores[start:stop], start):
+            size = len(stack) * (core[0].numel() ** 2 if k in positions else core.numel())
+            held = size + held * torch.is_grad_enabled()
+            check_size("This density matrix", [held], 3 * core.itemsize, FEWER)
             if k in positions:
-                check_size("This density matrix", [len(stack), *core.shape[1:] * 2], 48, FEWER)
                 stack = torch.einsum("nLl,lsr->nsLr", stack / self.scales[k], core)
                 stack = torch.einsum("nsLr,LSR->nsSRr", stack, core.conj()).flatten(0, 2)
             else:
@@ -68,37 +71,33 @@ class _Walk:
 class Train:
     """A train's two walks. Sites are counted by their position along it."""
 
-    def __init__(self, cores: list[Tensor]) -> None:
+    def __init__(self, cores: Sequence[Tensor]) -> None:
         self._forward = _Walk(cores)
         self._backward = _Walk([core.permute(2, 1, 0).contiguous() for core in reversed(cores)])
         self._length = len(cores)
 
-    @classmethod
-    def of(cls, state: State, dtype: torch.dtype) -> "Train | None":
-        """Return the walks of a state that is a train, for operators of `dtype`, if they hold."""
-        if (cores := stored_cores(state.circuit)) is None:
-            return None
-        if max(map(abs, log2_range(state.circuit.store.weights.detach()))) > _RANGE:
-            return None
-        wide = double(torch.promote_types(dtype, state.circuit.dtype))
-        train = cls([core.to(wide).contiguous() for core in cores])
-        grams = train._forward.grams + train._backward.grams
-        shares = torch.cat([gram.detach().diagonal() for gram in grams]).real
-        scales = torch.stack(train._forward.scales + train._backward.scales).real
-        is_safe = ((shares.abs() > 2.0**-_RANGE) | (shares == 0)).all() & (scales > 0).all()
-        return train if is_safe else None
+    @property
+    def is_in_range(self) -> bool:
+        """Whether the train is not 0, and every unit of every Gram matrix is 0 or moderate."""
+        grams = self._forward.grams + self._backward.grams
+        shares = torch.cat([gram.diagonal() for gram in grams]).real
+        scales = torch.stack(self._forward.scales + self._backward.scales).real
+        return bool(((shares.abs() > 2.0**-_RANGE) | (shares == 0)).all() & (scales > 0).all())
 
-    def site_density(self, k: int) -> Tensor:
-        """Return one site's density matrix (ket, bra)."""
-        ket, bra = self._forward.halves[k], self._backward.halves[-1 - k]
-        matrix = ket.transpose(0, 1).flatten(1).mm(bra.permute(1, 2, 0).flatten(1).mH)
-        return matrix / matrix.trace()
+    def site_densities(self, positions: Sequence[int]) -> Tensor:
+        """Return each site's density matrix (ket, bra), flat and one after another."""
+        matrices = []
+        for k in positions:
+            ket, bra = self._forward.halves[k], self._backward.halves[-1 - k]
+            matrix = ket.transpose(0, 1).flatten(1).mm(bra.permute(1, 2, 0).flatten(1).mH)
+            matrices.append(matrix.flatten() / matrix.trace())
+        return torch.cat(matrices)
 
     def density(self, positions: Sequence[int]) -> Tensor:
-        """Return the density matrix (ket, bra) of some sites, up to a factor."""
+        """Return the flat density matrix (ket, bra) of some sites, up to a factor."""
         positions = [k for k in positions if self._forward.cores[k].shape[1] > 1]
         if len(positions) == 1:
-            return self.site_density(*positions)
+            return self.site_densities(positions)
         left, right, cut = self._split(positions)
         ket = self._forward.open(left, cut).flatten(1)
         bra = self._backward.open([self._length - 1 - k for k in right], self._length - cut)
@@ -106,7 +105,7 @@ class Train:
         sizes = [self._forward.cores[k].shape[1] for k in places]
         matrix = ket.mm(bra.flatten(1).T).view([size for size in sizes for _ in range(2)])
         axes = [places[k] + side for side in range(2) for k in positions]
-        return matrix.permute(axes).reshape(math.prod(sizes), -1)
+        return matrix.permute(axes).flatten()
 
     def pairs(self, operators: dict[int, Tensor]) -> Tensor:
         """Return the expectations of all pairs of operators on different sites, and 0 for others.
@@ -133,26 +132,63 @@ class Train:
         return left, ascending[len(left) :][::-1], max(left, default=-1) + 1
 
 
-def _mass(walk: _Walk, other: _Walk, cut: int) -> Tensor:
-    return (walk.grams[cut] * other.grams[-1 - cut]).sum()
+def walk(state: State, query: Callable[..., Tensor], *operators: Tensor) -> Tensor | None:
+    """Return `query(train, *operators)`, or None if the state is no train that can be walked."""
+    if (cores := stored_cores(state.circuit)) is None:
+        return None
+    if max(map(abs, log2_range(state.circuit.store.weights.detach()))) > _RANGE:
+        return None
+    wide = double(common_dtype(tensor.dtype for tensor in (cores[0], *operators)))
+    inputs, count = [tensor.to(wide).contiguous() for tensor in (*cores, *operators)], len(cores)
+    with torch.no_grad():
+        if not (train := Train(inputs[:count])).is_in_range:
+            return None
+        result = query(train, *inputs[count:])
+    return _Recomputed.apply(lambda *own: query(Train(own[:count]), *own[count:]), result, *inputs)
+
+
+class _Recomputed(torch.autograd.Function):
+    """A function's known result. Autograd sees the function only if the gradient is wanted.
+
+    It would keep every stack, and most callers who have gradients on do not use them.
+    """
+
+    @staticmethod
+    def forward(function: Callable[..., Tensor], result: Tensor, *inputs: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.function, _, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, adjoint: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch.func.vjp(ctx.function, *ctx.saved_tensors)[1](adjoint)
+
+
+def _mass(own: _Walk, other: _Walk, cut: int) -> Tensor:
+    return (own.grams[cut] * other.grams[-1 - cut]).sum()
 
 
 def _pairs(
-    walk: _Walk, other: _Walk, operators: dict[int, Tensor], stop: int
+    own: _Walk, other: _Walk, operators: dict[int, Tensor], stop: int
 ) -> tuple[Tensor, Tensor]:
     """Return the lower triangle of the pairs before core `stop`, and their flat stack there."""
-    count, gram = sum(map(len, operators.values())), walk.grams[stop]
-    check_size("These correlations", [count, *gram.shape], 2 * gram.itemsize, FEWER)
+    count, gram = sum(map(len, operators.values())), own.grams[stop]
+    sizes = [core.numel() for core in own.cores[min(operators, default=stop) : stop]]
+    held = sum(sizes) if torch.is_grad_enabled() else max(sizes, default=0)
+    check_size("These correlations", [count, held], gram.itemsize, FEWER)
     rows, stacks = [gram.new_zeros(0, count)], list[Tensor]()  # each small enough for the cache
     for k in range(min(operators, default=stop), stop):
         if k in operators:
             ends = other.mark(operators[k], len(other.cores) - 1 - k).flatten(1)
             row = torch.cat([ends[:, :0], *(ends.mm(stack.flatten(1).T) for stack in stacks)], 1)
-            rows.append(pad(row / _mass(walk, other, k), (0, count - row.shape[1])))
+            rows.append(pad(row / _mass(own, other, k), (0, count - row.shape[1])))
         for number, stack in enumerate(stacks):
-            stacks[number] = walk.carry(stack, k)
+            stacks[number] = own.carry(stack, k)
         if k in operators:
-            stacks.append(walk.mark(operators[k], k))
+            stacks.append(own.mark(operators[k], k))
             if len(stacks) > 1 and stacks[-2].numel() < _CACHED_ENTRIES:
                 stacks[-2:] = [torch.cat(stacks[-2:])]
     return torch.cat(rows), torch.cat([gram[None][:0], *stacks]).flatten(1)
