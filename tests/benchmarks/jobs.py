@@ -118,7 +118,11 @@ def gradient(data, *, rank, count, sites=784, dtype=torch.float32, device="cpu")
     train = t2c.TensorTrain.random([2] * sites, rank, dtype=dtype)
     cores = [core.to(device, copy=True).requires_grad_() for core in train.cores]
     # The amplitude of a random row can nearly cancel, and its rounding then swamps the gradient.
-    x = rows(data, count, sites) if data else baselines.sample(baselines.right_canonical(train.cores), count)
+    x = (
+        rows(data, count, sites)
+        if data
+        else baselines.sample(baselines.right_canonical(train.cores), count)
+    )
     x = x.to(device)
     return training_contest(
         t2c.Squared(train).to(device),

@@ -21,7 +21,7 @@ def test_every_query_is_listed():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("name", [k for k in DIFFERENTIABLE if "entanglement" not in k])
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_derivatives_are_right_or_raise(name, request):
     f = along_a_line(Query(name))
     (ahead, rise), (behind, fall) = ((f(number(t)), slope(f, t)) for t in (STEP, -STEP))

@@ -32,7 +32,9 @@ def schedule(
     has_rows: list[bool] = []
     for node in nodes:
         has_rows.append(varies(node) or any([has_rows[k] for k in node.inputs]))
-    blocks = _cut(nodes, has_rows, num_rows, _BLOCK_SIZE * (1 if device.type == "cpu" else _GPU_SCALE))
+    blocks = _cut(
+        nodes, has_rows, num_rows, _BLOCK_SIZE * (1 if device.type == "cpu" else _GPU_SCALE)
+    )
     return nodes, _fold(nodes, has_rows, blocks)
 
 

@@ -1,7 +1,7 @@
 """The squared Schmidt values of a pure state, and their gradient."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +40,8 @@ def spectra(state: State, cuts: Sequence[int]) -> Tensor:
     if not (chosen and 0 < chosen[0] < count):
         state.norm()
         return torch.ones(len(chosen), 1, dtype=torch.float64, device=state.circuit.device)
-    squares = _SchmidtValues.apply(state, chosen, *state.circuit.storage.flats).square()
+    kept = state.pinned() if state.has_gradient else state
+    squares = _SchmidtValues.apply(state, kept, chosen, *kept.circuit.storage.flats).square()
     return squares / squares.sum(1, keepdim=True)
 
 
@@ -51,8 +52,8 @@ class _SchmidtValues(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, state: State, cuts: Sequence[int], *flats: Tensor) -> Tensor:
-        ctx.state, ctx.cuts, ctx.train = state, cuts, None
+    def forward(ctx: Any, state: State, kept: State, cuts: Sequence[int], *flats: Tensor) -> Tensor:
+        ctx.state, ctx.cuts, ctx.train = kept, cuts, None
         ctx.save_for_backward(*flats)
         if len(cuts) == 1 and not stored_cores(state.circuit):  # its train may be far larger
             rows = [linalg.tree_spectrum(Tree(state.circuit).nodes, *cuts)]
@@ -66,37 +67,19 @@ class _SchmidtValues(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, adjoints: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            None,
-            None,
-            *_Gradient.apply(ctx.state, ctx.cuts, ctx.train, adjoints, *ctx.saved_tensors),
-        )
-
-
-class _Gradient(torch.autograd.Function):
-    """The backward pass. It depends on all inputs, so that differentiating it again raises."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        state: State,
-        cuts: Sequence[int],
-        train: TensorTrain | None,
-        adjoints: Tensor,
-        *flats: Tensor,
-    ) -> tuple[Tensor | None, ...]:
-        cores = _reweighted(train or train_of(state), dict(zip(cuts, adjoints, strict=True)))
-        norm = state.norm()
+        flats, state = ctx.saved_tensors, ctx.state
+        with torch.no_grad():
+            by_cut, norm = dict(zip(ctx.cuts, adjoints, strict=True)), state.norm()
+            cores = _reweighted(ctx.train or train_of(state), by_cut)
         root = UnitScaled(norm.mantissa.sqrt(), norm.exponent / 2)
         with torch.enable_grad():
             value = ratio(project(state, cores), root).real
-        wanted = [flat for flat in flats if flat.requires_grad]
-        found = iter(torch.autograd.grad(value, wanted, materialize_grads=True))
-        return tuple(next(found) if flat.requires_grad else None for flat in flats)
-
-    @staticmethod
-    def backward(ctx: Any, *adjoints: Tensor) -> NoReturn:
-        raise RuntimeError("tn2circ gives first derivatives only of Schmidt values.")
+        # A second derivative must reach the engine's error, also by way of the adjoints.
+        # `once_differentiable` would let `autograd.grad` skip this term in silence.
+        wanted, one = [flat for flat in flats if flat.requires_grad], 1 + 0 * adjoints.sum()
+        options = {"create_graph": torch.is_grad_enabled(), "materialize_grads": True}
+        found = iter(torch.autograd.grad(value, wanted, one.expand_as(value), **options))
+        return None, None, None, *(next(found) if flat.requires_grad else None for flat in flats)
 
 
 def _reweighted(train: TensorTrain, values: dict[int, Tensor]) -> list[Tensor]:

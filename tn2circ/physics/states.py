@@ -1,6 +1,7 @@
 """A state as the physics functions see it: a circuit, with operators stored beside its weights."""
 
 import collections
+import copy
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -98,6 +99,13 @@ class State:
         first, *others = self.circuit.storage.stores
         store = _Extended(first, arrays)
         return Storage([store, *others]), store.places
+
+    def pinned(self) -> "State":
+        """Return the state with today's parameters, which `functional_call` is about to undo."""
+        state = copy.copy(self)
+        state.circuit = Circuit.derive(self.expression, [self.circuit])
+        state.circuit.storage = Storage([_Extended(s, []) for s in self.circuit.storage.stores])
+        return state
 
     def norm(self) -> UnitScaled:
         """Return <psi|psi> without `log_scale`, which must not be 0."""
