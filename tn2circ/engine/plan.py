@@ -146,12 +146,15 @@ class Plan:
 
         shared, per_row = self._count(self._crossing | self.lasting[True])
         most_shared, most_per_row = map(max, zip(*self._block_sizes, strict=True))
+        if self.commits_once:  # the findings, which are like the leaves' values, wait for the end
+            per_row += sum(
+                sizes[k]
+                for k in self.row_steps
+                if not self.steps[k].sources or isinstance(self.steps[k], steps.Gather)
+            )
         return {
             False: (peak(self.shared_steps), peak(self.row_steps)),
-            # Findings that wait for the end are about as large as all values.
-            True: self.num_numbers
-            if self.commits_once
-            else (shared + most_shared, per_row + most_per_row),
+            True: (shared + most_shared, per_row + most_per_row),
         }
 
     @functools.cached_property
