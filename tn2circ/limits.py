@@ -1,14 +1,19 @@
 """The memory limit, the splitting of batches that keeps work inside it, and the device's part."""
 
+import functools
 import gc
 import math
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from tn2circ.errors import TooLargeError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _limit: ContextVar[float] = ContextVar("memory_limit", default=4 * 2**30)
 _budget: ContextVar[float] = ContextVar("memory_budget")
@@ -59,13 +64,28 @@ def _setting(variable: ContextVar[float], num_bytes: float) -> Iterator[None]:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause Python's cycle collector, which would scan a long chain's objects again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or else another thread's pause may end before `disable`
+        gc.disable()
     try:
         yield
     finally:
         if was_enabled:
             gc.enable()
+
+
+def uncompiled(function: F) -> F:
+    """Hide a function from `torch.compile`, which would trace planning and rewrite numpy calls."""
+    hidden: list[Any] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:  # nothing compiles, and importing it takes a second
+            return function(*args, **kwargs)
+        if not hidden:
+            hidden.append(torch.compiler.disable(function))
+        return hidden[0](*args, **kwargs)
+
+    return cast(F, call)
 
 
 def check_size(what: str, shape: Iterable[int], itemsize: int, remedy: str = "") -> None:

@@ -20,6 +20,7 @@ import tn2circ as t2c
 from tests.properties import queries
 from tests.properties.queries import QUERIES, Query
 from tn2circ.engine.kernels.vectors import kernel
+from tn2circ.limits import collector_paused
 
 
 @pytest.mark.parametrize("name", QUERIES)
@@ -72,6 +73,21 @@ def test_threads_share_a_model_whose_caches_are_cold(kind, request):
     with ThreadPoolExecutor(barrier.parties) as pool:
         results = list(pool.map(work, range(barrier.parties)))
     assert_close(results, [answers(twin, seed) for seed in range(barrier.parties)])
+    assert gc.isenabled()
+
+
+def test_the_collector_resumes_however_two_pauses_overlap(monkeypatch, request):
+    request.addfinalizer(gc.enable)
+    (other := collector_paused()).__enter__()
+
+    def seen_just_before_the_other_ends():
+        other.__exit__(None, None, None)
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", seen_just_before_the_other_ends)
+        with collector_paused():
+            pass
     assert gc.isenabled()
 
 

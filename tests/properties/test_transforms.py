@@ -43,6 +43,21 @@ def test_derivatives_are_right_or_raise(name, request):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["log_prob of a long chain", "samples of a long chain"])
+def test_a_compiled_query_is_right(name):
+    query = Query(name)
+    compiled = torch.compile(query, backend="eager")
+    for _ in range(2):
+        value, expected = compiled(), query.with_gradients()
+        assert value.item() == near(expected[0])
+        if value.requires_grad:
+            assert torch.autograd.grad(value, query.p.circuit.store.weights)[0].allclose(
+                expected[2]
+            )
+        query.p.circuit.store.weights.data.normal_()
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_a_trace_never_freezes_a_result():
     model, x = Query("log_prob").p, torch.zeros(3, 4)
     with pytest.raises(RuntimeError):

@@ -23,7 +23,7 @@ from tn2circ.graph.nodes import Density, Elementwise, Graph, Weight
 from tn2circ.graph.powers import Deterministic, Raised
 from tn2circ.graph.refinement import refine
 from tn2circ.layers import Layer
-from tn2circ.limits import check_size, collector_paused
+from tn2circ.limits import check_size, collector_paused, uncompiled
 from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import LN2, ldexp
 from tn2circ.scaled.per_unit import finite
@@ -75,6 +75,7 @@ class Circuit(nn.Module):
         """
         return self._answer(lambda x: (self.plain(functools.partial(self._evaluate, x)),), x)[0]
 
+    @uncompiled
     def plain(self, compute: Callable[[float], UnitScaled]) -> Tensor:
         """Return the engine's values times the scale. `compute` gets their usual exponent."""
         whole = float(round(self.log_scale / LN2))
@@ -82,6 +83,7 @@ class Circuit(nn.Module):
         mantissa = values.mantissa * math.exp(math.remainder(self.log_scale, LN2))
         return ldexp(mantissa, finite(values.exponent + whole)).to(self.dtype)
 
+    @uncompiled
     def slog(self, x: ArrayLike = None) -> tuple[Tensor, Tensor]:
         """Return the sign or phase of c(x), and log |c(x)|. A zero gives 0 and -inf."""
 

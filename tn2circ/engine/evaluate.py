@@ -14,12 +14,13 @@ from torch import Tensor
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression, Square
-from tn2circ.limits import computing_on
+from tn2circ.limits import computing_on, uncompiled
 from tn2circ.scaled import UnitScaled
 
 _FEW_OUTPUTS = 16
 
 
+@uncompiled
 def evaluate(
     expressions: Sequence[Expression], storage: Storage, x: Tensor, usual_exponent: float = 0.0
 ) -> list[UnitScaled]:

@@ -16,7 +16,7 @@ from tn2circ.engine.jobs import Job
 from tn2circ.engine.report import Report, describe
 from tn2circ.errors import IntractableError
 from tn2circ.graph.expressions import Conjugate, Integral, Product, Total
-from tn2circ.limits import check_size, computing_on
+from tn2circ.limits import check_size, computing_on, uncompiled
 from tn2circ.models import completions, probabilities
 from tn2circ.models.evidence import Evidence, read_evidence
 from tn2circ.models.masses import Masses, checked_total
@@ -72,11 +72,13 @@ class Model(nn.Module):
         """Return `log_prob` of the same arguments."""
         return self.log_prob(*args, **kwargs)
 
+    @uncompiled
     def log_partition(self) -> Tensor:
         """Return log Z of the circuit as given; -inf if the mass is 0 everywhere."""
         log_scale = self.circuit.log_scale * (1 + self.masses.is_squared)
         return self._real(self.masses.log_total() + log_scale)
 
+    @uncompiled
     def log_prob(
         self,
         x: ArrayLike,
@@ -97,6 +99,7 @@ class Model(nn.Module):
         arrays = [(x, 1), *_optional(observed=observed, given=given, weights=weights)]
         return in_parts(self._log_prob, self.circuit.device, arrays)[0]
 
+    @uncompiled
     def log_evidence(
         self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
     ) -> Tensor:
@@ -110,6 +113,7 @@ class Model(nn.Module):
 
         return self._answer(query, x, observed, weights)[0]
 
+    @uncompiled
     def log_box_prob(
         self,
         low: ArrayLike,
@@ -135,6 +139,7 @@ class Model(nn.Module):
         known = _optional(x=x, observed=observed, weights=weights)
         return in_parts(query, self.circuit.device, [*ends, *known], self._table_size)[0]
 
+    @uncompiled
     def marginal(
         self,
         variables: Iterable[int] | int,
@@ -155,6 +160,7 @@ class Model(nn.Module):
 
         return self._answer(query, x, observed, weights, size)[0]
 
+    @uncompiled
     @torch.no_grad()
     def marginals(
         self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
@@ -170,6 +176,7 @@ class Model(nn.Module):
 
         return self._answer(query, x, observed, weights, self._table_size)[0]
 
+    @uncompiled
     @torch.no_grad()
     def moments(
         self, x: ArrayLike = None, observed: ArrayLike = None, *, weights: ArrayLike = None
@@ -186,6 +193,7 @@ class Model(nn.Module):
         means, variances = self._answer(query, x, observed, weights, self._table_size)
         return means, variances
 
+    @uncompiled
     def sample(
         self,
         sample_shape: int | Sequence[int] = (),
@@ -217,6 +225,7 @@ class Model(nn.Module):
         log_probs = probabilities.log_completions(self.masses, evidence, samples)
         return draws, self._real(log_probs.reshape(shape))
 
+    @uncompiled
     def mode(
         self,
         x: ArrayLike = None,
@@ -234,6 +243,7 @@ class Model(nn.Module):
         best = completions.most_probable(self.masses, evidence, 1, max_work)
         return best.reshape(*evidence.batch, evidence.layout.first)
 
+    @uncompiled
     def most_probable(
         self,
         k: int,
