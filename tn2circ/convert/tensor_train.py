@@ -6,6 +6,7 @@ A purified train has a hidden leg beside each indicator.
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -30,12 +31,17 @@ _MAX_TRIAL_RANK = 256  # where the structure allows too much, ranks that get thi
 
 
 @to_circuit.register
-@collector_paused()
 def _(train: TensorTrain | PurifiedTrain) -> Circuit:
+    return chain_circuit(train, range(len(train.cores)))
+
+
+@collector_paused()
+def chain_circuit(train: TensorTrain | PurifiedTrain, variables: Sequence[int]) -> Circuit:
+    """Return the circuit of a train whose plain sites stand for these variables."""
     prefix: list[Layer] = []
     leaves = getattr(train, "leaves", None)
     for site, core in enumerate(train.cores):
-        leaf = (leaves and leaves[site]) or Indicator(site, core.shape[1])
+        leaf = (leaves and leaves[site]) or Indicator(variables[site], core.shape[1])
         factors = [*prefix, leaf, *map(Hidden, core.shape[2:-1])]
         product = Kronecker(*factors) if len(factors) > 1 else factors[0]
         prefix = [Sum(core.flatten(0, -2).T, product)]

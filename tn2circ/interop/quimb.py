@@ -12,13 +12,14 @@ from tn2circ.convert.sources import Source, mpo_readers, readers
 from tn2circ.errors import require
 from tn2circ.interop.exports import arrays_and_rest, own_format
 from tn2circ.interop.geometry import chain_cores, grid_width, lattice, simplest
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, collector_paused
 from tn2circ.networks import TensorNetwork, TensorRing, TensorTrain
 from tn2circ.scaled import share_scale
 
 _LN10 = math.log(10)
 
 
+@collector_paused()
 def from_quimb(
     network: Any, output_inds: Sequence[str] | None = None
 ) -> TensorTrain | TensorRing | TensorNetwork:
@@ -89,6 +90,7 @@ def _read_mpo(mpo: Any) -> list[torch.Tensor]:
     return share_scale(cores, network.log_scale, network.dtype)
 
 
+@collector_paused()
 def to_quimb(network: Source) -> Any:
     """Return a `MatrixProductState`, cyclic for a ring, a `PEPS` for a grid, or a general state.
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_finite, as_parameter, check_axes, own_parameters
+from tn2circ.limits import collector_paused
 from tn2circ.networks.dense import as_list
 
 _ROLES = {"l": "left", "s": "state", "h": "hidden", "r": "right"}
@@ -17,6 +18,7 @@ class Cores:
     layout = "lsr"
     _IS_CLOSED = False
 
+    @collector_paused()
     def __init__(
         self, cores: Iterable[ArrayLike], *, layout: str = "lsr", log_scale: float = 0.0
     ) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_finite, check_axes, own_parameters
+from tn2circ.limits import collector_paused
 from tn2circ.networks.dense import as_list, check_dense
 from tn2circ.scaled import Labels, einsum, lift
 
@@ -22,6 +23,7 @@ class TensorNetwork:
         variables: the open indices, in order.
     """
 
+    @collector_paused()
     def __init__(
         self,
         tensors: Iterable[ArrayLike],

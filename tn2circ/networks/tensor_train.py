@@ -22,7 +22,7 @@ from tn2circ.arrays import (
     resolve_dtype,
 )
 from tn2circ.leaves import Leaf
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, collector_paused
 from tn2circ.networks.cores import Cores
 from tn2circ.networks.dense import as_list, check_dense, contract, middle_of
 from tn2circ.scaled.floats import double
@@ -61,6 +61,7 @@ class TensorTrain(Cores):
         self.leaves = None if leaves is None else _site_leaves(leaves, self.shape)
 
     @classmethod
+    @collector_paused()
     def random(
         cls,
         shape: Sequence[int],
@@ -112,6 +113,7 @@ class TensorTrain(Cores):
         cores, log_norm = linalg.split_dense(tensor, truncation)
         return swept_train(cores, log_norm, tensor.dtype, truncation.error)
 
+    @collector_paused()
     def canonicalize(self, center: int) -> "TensorTrain":
         """Return the same tensor, with isometries on both sides of the site `center`.
 
@@ -130,6 +132,7 @@ class TensorTrain(Cores):
         cores = [*sides[:center], root[..., 0], *right]
         return swept_train(cores, self.log_scale + log_norm, self.dtype)
 
+    @collector_paused()
     def compress(self, max_rank: int | None = None, tol: float = 0.0) -> "TensorTrain":
         """Return a train of lower ranks, canonical about its last site, by truncated SVDs.
 
@@ -140,6 +143,7 @@ class TensorTrain(Cores):
         cores, log_norm = linalg.truncate(_chain(self.plain_cores("`compress`")), truncation.basis)
         return swept_train(cores, self.log_scale + log_norm, self.dtype, truncation.error)
 
+    @collector_paused()
     def schmidt_values(self) -> list[Tensor]:
         """Return the singular values across each inner bond, descending, with unit 2-norm."""
         cores = self.plain_cores("`schmidt_values`")

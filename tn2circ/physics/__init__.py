@@ -10,8 +10,9 @@ from tn2circ.physics.entanglement import (
     purity,
     reduced_density_matrix,
 )
+from tn2circ.physics.local import correlations, local_expectations
 from tn2circ.physics.measurements import log_likelihood, measure
-from tn2circ.physics.observables import correlations, energy, expectation, local_expectations
+from tn2circ.physics.observables import energy, expectation
 from tn2circ.physics.operators import pauli, pauli_bases
 from tn2circ.physics.overlaps import fidelity, overlap
 

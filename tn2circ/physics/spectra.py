@@ -12,6 +12,7 @@ from tn2circ import linalg
 from tn2circ.arrays import as_count, is_sequence
 from tn2circ.convert.tensor_train import stored_cores
 from tn2circ.convert.trees import Tree
+from tn2circ.limits import collector_paused
 from tn2circ.linalg.truncation import svd
 from tn2circ.networks import TensorTrain
 from tn2circ.physics.overlaps import project, train_of
@@ -20,6 +21,7 @@ from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.floats import double
 
 
+@collector_paused()
 def spectra(state: State, cuts: Sequence[int]) -> Tensor:
     """Return a row for each of some ascending cuts, in float64, descending and padded with 0."""
     state.check_pure(

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from tn2circ.arrays import common_dtype
 from tn2circ.convert.tensor_train import stored_cores
-from tn2circ.limits import check_size
+from tn2circ.limits import check_size, collector_paused
 from tn2circ.physics.states import FEWER, State
 from tn2circ.scaled.floats import double, log2_range
 
@@ -132,6 +132,7 @@ class Train:
         return left, ascending[len(left) :][::-1], max(left, default=-1) + 1
 
 
+@collector_paused()
 def walk(state: State, query: Callable[..., Tensor], *operators: Tensor) -> Tensor | None:
     """Return `query(train, *operators)`, or None if the state is no train that can be walked."""
     if (cores := stored_cores(state.circuit)) is None:
