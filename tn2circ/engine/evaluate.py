@@ -5,6 +5,7 @@ keep. So memory stays bounded when gradients are recorded, and cached results se
 """
 
 import contextvars
+import inspect
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -131,3 +132,7 @@ class _Gradient(torch.autograd.Function):
             "tn2circ gives first derivatives only. For a Hessian-vector product, "
             "take a finite difference of gradients in float64."
         )
+
+
+for _function in (_Evaluate, _Gradient):  # or `apply` works it out again on every call
+    _function.forward.__signature__ = inspect.signature(_function.forward)  # type: ignore[union-attr]

@@ -146,7 +146,7 @@ def _forward(
     if found := replayed(plan, tiers[0], upward, snapshot, x):
         result, doubt, trace = found[0].move(torch.clone), *found[1:]
     else:
-        result, doubt, trace = upward(snapshot, x, is_traced=traces is not None)
+        result, doubt, trace = upward(snapshot, x, expects_backward=traces is not None)
     if doubt.any():
         redone = _forward(plan, snapshot, x[doubt := doubt.nonzero()[:, 0]], tiers[1:])
         result.mantissa[doubt], result.exponent[doubt] = redone.mantissa, redone.exponent
@@ -156,18 +156,19 @@ def _forward(
 
 
 def _upward(
-    plan: Plan, tier: Tier, snapshot: Snapshot, x: Tensor, is_traced: bool = False
+    plan: Plan, tier: Tier, snapshot: Snapshot, x: Tensor, expects_backward: bool = False
 ) -> tuple[UnitScaled, Tensor, Trace | None]:
     """Return the outputs, which rows are doubtful, and perhaps a trace. It waits for no device."""
     results, doubts = [], []
     parts = split_rows(plan, tier, len(x), x.device, for_gradients=False)
     # What crosses blocks is left for the downward pass, unless it is large and may go unused.
     is_kept = plan.num_numbers[0] * tier.itemsize <= budget() // 2
-    is_kept |= is_traced and tier.dtype == snapshot.dtype
-    is_traced = is_traced and len(parts) == 1 and _fits(plan, tier, len(x))
+    is_kept |= expects_backward and tier.dtype == snapshot.dtype
+    is_traced = expects_backward and len(parts) == 1 and _fits(plan, tier, len(x))
     is_traced &= bool(plan.row_steps) or _is_small(plan, snapshot)
     kept = plan.kept(len(x), _room(snapshot, tier)) if is_traced else set()
-    shared, is_new = _shared(plan, Run(snapshot, tier, x[:1]), kept, is_kept)
+    run = Run(snapshot, tier, x[:1], hands_over=expects_backward and not is_kept)
+    shared, is_new = _shared(plan, run, kept, is_kept)
     kept = kept if is_new else set()
     for rows in parts:
         values = _run(plan, Run(snapshot, tier, x[rows]), list(shared), plan.row_steps, kept)

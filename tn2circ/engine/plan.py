@@ -164,14 +164,7 @@ class Plan:
 
     @functools.cached_property
     def _costly(self) -> list[int]:
-        """The Gram matrices that are smaller than their tables, and so always worth keeping."""
-        return [
-            k
-            for k, step in enumerate(self.steps)
-            if isinstance(step, steps.Gram)
-            and step.table
-            and step.pairing.num_terms**2 > step.num_units
-        ]
+        return [k for k, s in enumerate(self.steps) if isinstance(s, steps.Gram) and s.is_costly]
 
     @functools.cached_property
     def _sizes(self) -> list[int]:

@@ -19,6 +19,7 @@ from tn2circ.scaled.pairing import Pairing
 from tn2circ.scaled.per_unit import UnitScaled, finite
 
 _MARKS = (1, 1, 1)
+_MANY_TO_MAP = 2**12  # entries; fewer are not worth searching for zeros
 _TAME = 16  # a matrix whose largest entry is more bits from 1 is worth a rescaled copy
 _USUAL_SPREAD = 10  # bits between a fresh row's extremes; it only decides when to rescale
 # A row of zeros gives way to any other in a sum, and nothing in it can underflow.
@@ -108,7 +109,10 @@ class RowScaled:
 
     def __getitem__(self, folds: slice | Tensor) -> "RowScaled":
         marks = None if self.marks is None else self.marks[folds]
-        return RowScaled(self.mantissa[folds], marks, self.low, self.high)
+        if isinstance(folds, slice):
+            return RowScaled(self.mantissa[folds], marks, self.low, self.high)
+        # This copies whole folds, where indexing goes entry by entry.
+        return RowScaled(self.mantissa.index_select(0, folds), marks, self.low, self.high)
 
     def pick(self, gather: Callable[[Tensor], Tensor], folds: Tensor) -> "RowScaled":
         """Return the entries that `gather` takes from these folds."""
@@ -150,10 +154,10 @@ class RowScaled:
         product = pairing(left, b.mantissa, sum_rows)
         return RowScaled(product, marks, a.low + b.low, a.high + b.high + growth)
 
-    def square(self, multiply: Callable[[Tensor], Tensor], num_terms: int) -> "RowScaled":
-        """Return sums of products of two entries of a row, for numbers too small to overflow."""
+    def squared(self, sums: Tensor, num_terms: int) -> "RowScaled":
+        """Return these `sums` of products of two mantissas of a row, too small to overflow."""
         marks, growth = None if self.marks is None else 2 * self.marks, math.log2(2 * num_terms)
-        return RowScaled(multiply(self.mantissa), marks, 2 * self.low, 2 * self.high + growth)
+        return RowScaled(sums, marks, 2 * self.low, 2 * self.high + growth)
 
     def add_at(self, index: Tensor, size: int) -> "RowScaled":
         """Return `size` sums of folds, fold k going to sum `index[k]`."""
@@ -193,6 +197,13 @@ class RowScaled:
 
     def map_units(self, function: Callable[[UnitScaled], UnitScaled]) -> "RowScaled":
         """Return any function of the numbers. Where they are doubtful, so is all that follows."""
+        if self.mantissa.is_cpu and self.shape.numel() >= _MANY_TO_MAP:
+            is_used = self.mantissa.flatten(0, 1).any(0)
+            if 2 * (len(used := is_used.nonzero()[:, 0]) + 1) < len(is_used):
+                # A deterministic circuit's weights are mostly zeros, for which one can stand.
+                few = self.move(lambda t: torch.nn.functional.pad(t[..., used], (1, 0)))
+                places = is_used.cumsum(0) * is_used
+                return few.map_units(function).move(lambda t: t.index_select(2, places))
         units, is_doubtful = self.to_units()
         result = RowScaled.of_units(function(units), self.mantissa.dtype)
         result._all_marks()[..., 2].masked_fill_(is_doubtful, math.inf)

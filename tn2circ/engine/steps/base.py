@@ -35,6 +35,7 @@ class Run:
     tier: Tier
     x: Tensor
     wants_x: bool = False  # its gradient
+    hands_over: bool = False  # costly results, to a downward pass in single precision
     # Each adds to gradients like the snapshot's flats, once its block has proved sound.
     updates: list[Callable[[Sequence[Tensor]], object]] = field(default_factory=list)
     x_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)

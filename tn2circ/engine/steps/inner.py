@@ -134,15 +134,23 @@ class Gram(Contract):
         piece, dtype = self.sources[0].pieces[0], run.tier.dtype
         stored = values[piece.step]
         is_large = self.table and stored.shape.numel() > _MIN_FOR_KERNEL and stored.mantissa.is_cpu
-        is_plain = isinstance(stored, RowScaled) and dtype == double(stored.mantissa.dtype)
-        if not (is_large and is_plain and may_compile.get()):
+        if not (is_large and isinstance(stored, RowScaled) and may_compile.get()):
             return super().forward(run, values)
+        tables, count = take(stored, piece.folds), self.pairing.num_terms
+        handed, key = run.snapshot.memo(Gram, dict[str, Tensor]), repr(self.table)
+        if dtype == double(narrow := tables.mantissa.dtype):
+            matrices = tables.mantissa.view(self.num_folds, count, -1)
+            grams = kernels().table_grams(matrices).view(self.num_folds, 1, -1)
+            if run.hands_over and self.is_costly and dtype != narrow:
+                handed[key] = grams.to(narrow)
+        elif (grams := handed.pop(key, None)) is None:
+            return super().forward(run, values)
+        return tables.squared(grams, count).settle(self.fan_in)
 
-        def grams(tables: Tensor) -> Tensor:
-            shape = (len(tables), self.pairing.num_terms, -1)
-            return kernels().table_grams(tables.view(shape)).view(len(tables), 1, -1)
-
-        return take(stored, piece.folds).square(grams, self.pairing.num_terms).settle(self.fan_in)
+    @property
+    def is_costly(self) -> bool:
+        """Whether the results are smaller than their stored tables, and so worth keeping."""
+        return bool(self.table) and self.pairing.num_terms**2 > self.num_units
 
     def collect(self, run: Run, adjoints: Sequence[tuple[Folds | None, Value]]) -> bool:
         if not self.table or run.tier.numbers is UnitScaled:
@@ -152,13 +160,15 @@ class Gram(Contract):
         tables, is_tame = run.snapshot.stack(op), load(run, op).marks is None
         if not is_tame or tables.dtype != run.snapshot.dtype:
             return False
-        total = tables.new_zeros(self.num_folds, width, width)
-        for folds, adjoint in adjoints:
-            plain = run.plain(adjoint).to(tables.dtype).reshape(-1, width, width)
-            if isinstance(folds, Tensor):
-                total.index_add_(0, folds, plain)
-            else:
-                take(total, folds).add_(plain)
+        parts = [run.plain(part).to(tables.dtype).reshape(-1, width, width) for _, part in adjoints]
+        total = parts[0]
+        if len(parts) > 1 or adjoints[0][0] is not None:
+            total = tables.new_zeros(self.num_folds, width, width)
+            for (folds, _), part in zip(adjoints, parts, strict=True):
+                if isinstance(folds, Tensor):
+                    total.index_add_(0, folds, part)
+                else:
+                    take(total, folds).add_(part)
         run.doubts.append(~total.sum().isfinite())
         add = functools.partial(_add_products, matrices or slice(None), tables)
         run.update(op, total.mT + total.conj(), add)
