@@ -47,7 +47,7 @@ def expectation(state: Source, operators: Mapping[int, ArrayLike]) -> Tensor:
     like = {"dtype": state.circuit.dtype, "device": state.circuit.device}
     # A chain's walk needs no plan.
     sizes = set() if chain_sites(state.expression) else set(state.num_states.values())
-    identities = {size: torch.eye(size, **like) for size in identities if 0 < size <= _MAX_PADDED}
+    identities = {size: torch.eye(size, **like) for size in sizes if 0 < size <= _MAX_PADDED}
     chosen = {
         site: matrices[site] if site in matrices else identities[size]
         for site, size in state.num_states.items()
