@@ -30,15 +30,18 @@ def power(c: Circuit, alpha: float) -> Circuit:
 
     A deterministic circuit takes any real exponent, and gains no units; a fractional one needs
     non-negative weights. Any other must be structured, and takes 1, 2, 3... by multiplying.
+
+    A result that relies on determinism follows the training of `c` for as long as its zero
+    weights stay the same, and from then on raises `IntractableError`.
     """
     c, alpha = check_circuit(c, "power"), as_finite(alpha, "alpha")
-    if alpha == 1:
-        return c
     is_natural = alpha.is_integer() and alpha > 0
     if form := find_deterministic(c) if is_natural else deterministic(c, f"The power {alpha:g}"):
         if alpha.is_integer():
             return derive(Raised, [form], alpha, not c.expression.is_mass)
         return _non_negative(derive(Raised, [form], alpha, False), c, "A fractional power")
+    if alpha == 1:
+        return c
     if fault := (structure := c.expression.structure).structure_fault:
         raise IntractableError(f"Cannot raise this circuit to a power, because {fault}.")
     _check_one_output(c, "A power of a circuit that is not deterministic")
@@ -53,13 +56,20 @@ def power(c: Circuit, alpha: float) -> Circuit:
 
 
 def quotient(a: Circuit, b: Circuit) -> Circuit:
-    """Return the circuit of a(x) / b(x), and 0 where b is 0, for a compatible, deterministic b."""
+    """Return the circuit of a(x) / b(x), and 0 where b is 0.
+
+    It is `a` times `power(b, -1)`, so `b` must be deterministic, and compatible with `a`.
+    """
     deterministic(check_circuit(b, "quotient"), "A quotient by `b`")
     return multiply(check_circuit(a, "quotient"), power(b, -1))
 
 
 def log(c: Circuit) -> Circuit:
-    """Return the circuit of log c(x), and 0 where c is 0, for a deterministic, non-negative c."""
+    """Return the circuit of log c(x), and 0 where c is 0.
+
+    `c` must be deterministic and non-negative. The result has twice its units and the same tree,
+    so that `integrate(multiply(c, log(c)))` is exact. As after `power`, the zeros must stay.
+    """
     form = deterministic(check_circuit(c, "log"), "A logarithm")
     return _non_negative(derive(Logarithm, [form]), c, "A logarithm")
 

@@ -71,6 +71,7 @@ class Circuit(nn.Module):
     def forward(self, x: ArrayLike = None) -> Tensor:
         """Return c(x): (*batch,) with one output unit, else (*batch, outputs).
 
+        `x` is (*batch, variable), and is left out if the circuit has no variables.
         Values beyond the dtype's range become 0 or infinite; `slog` has no such limit.
         """
         return self._answer(lambda x: (self.plain(functools.partial(self._evaluate, x)),), x)[0]

@@ -26,6 +26,7 @@ from tn2circ.graph.nodes import (
     append,
     einsum_node,
     prune,
+    scaled_node,
 )
 from tn2circ.graph.sweep import Pieces, Sweep
 from tn2circ.scaled import UnitScaled
@@ -52,7 +53,7 @@ class Exponential(Expression):
     """It is a product with one factor for each variable."""
 
     def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.is_mass, self.powers = False, (0,) * len(operand.powers)
 
     def build(self, within: frozenset[int] | None) -> Graph:
@@ -69,8 +70,8 @@ class Exponential(Expression):
         for number, node in enumerate(graph):
             if node.variable is not None:
                 ones = add(Node(Ones(count := node.op.num_units)))
-                share = Operand(add(Node(Power(-1, 1), (dot(ones, ones),))), ())
-                nodes[number] = einsum_node([Operand(ones, (0,)), share], (0,), (count,))
+                share = add(Node(Power(-1, 1), (dot(ones, ones),)))
+                nodes[number] = scaled_node(ones, share, count)
 
         def visit(leaves: list[int], adjoints: list[int]) -> list[Pieces]:
             adjoint = sweep.total(adjoints)

@@ -55,7 +55,10 @@ def add(a: Circuit, b: Circuit, *others: Circuit) -> Circuit:
 
 
 def square(c: Circuit) -> Circuit:
-    """Return the circuit of |c(x)|^2, summed over the outputs of a structured circuit."""
+    """Return the circuit of |c(x)|^2, summed over outputs and hidden legs, for a structured c.
+
+    Its integral is the Z of `Squared(c)`. It shares the parameters of `c`, and adds none.
+    """
     return derive(Square, [check_square(c)])
 
 
@@ -67,14 +70,15 @@ def check_square(c: Circuit) -> Circuit:
 
 
 def conjugate(c: Circuit) -> Circuit:
-    """Return the circuit of the complex conjugate of c(x)."""
+    """Return the circuit of the complex conjugate of c(x), which shares the parameters of `c`."""
     return derive(Conjugate, [check_circuit(c, "conjugate")])
 
 
 def integrate(c: Circuit, variables: Iterable[int] | int | None = None) -> Circuit:
     """Return the circuit with `variables`, or all of them, summed or integrated out.
 
-    The other variables keep their numbers, so `x` keeps its columns.
+    `c` must be smooth and decomposable. The other variables keep their numbers, so `x` keeps its
+    columns. With none left, call the result without `x`, or use its `slog()` at any scale.
     """
     if fault := check_circuit(c, "integrate").expression.integration_fault:
         raise IntractableError(f"Cannot integrate this circuit, because {fault}.")

@@ -18,13 +18,13 @@ from tn2circ.graph.nodes import (
     Elementwise,
     Graph,
     Node,
-    Operand,
     Power,
     Scale,
     append,
     einsum_node,
     operands_of,
     prune,
+    scaled_node,
 )
 from tn2circ.graph.powers import map_weights
 from tn2circ.graph.scopes import Scopes
@@ -68,7 +68,7 @@ class Varied(Expression):
     """
 
     def __init__(self, operand: Expression, exponent: float) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.exponent, self.powers = exponent, (0,) * len(operand.powers)
 
     def build(self, within: frozenset[int] | None) -> Graph:
@@ -79,7 +79,7 @@ class Slope(Expression):
     """An integral over all variables and its derivative, as two outputs."""
 
     def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.is_mass, self.num_outputs = False, 2
 
     def build(self, within: frozenset[int] | None) -> Graph:
@@ -93,18 +93,22 @@ class Logarithm(Expression):
     """log |c| of a deterministic circuit, and 0 where c is."""
 
     def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.is_mass, self.powers = False, (0,) * len(operand.powers)
 
     def build(self, within: frozenset[int] | None) -> Graph:
-        graph = _vary(self.operand.build(within), 0, self.operand.powers)
+        graph, powers = self.operand.build(within), self.operand.powers
+        if within == frozenset():  # one message will do. As a power, it has no gradient at zeros.
+            graph = map_weights(scaled_by(graph, powers), Power)
+            return [*graph, Node(Log(0, self.num_outputs, 1), (len(graph) - 1,))]
+        graph = _vary(graph, 0, powers)
         return prune(*_differentiate(graph, within))
 
 
 def scaled_by(graph: Graph, powers: tuple[float, ...]) -> list[Node]:
     """Return a graph times these powers of its stores' scales."""
-    factors = [Operand(len(graph) - 1, (0,)), Operand(len(graph), ())]
-    return [*graph, Node(Scale(0, powers)), einsum_node(factors, (0,), (graph[-1].op.num_units,))]
+    product = scaled_node(len(graph) - 1, len(graph), graph[-1].op.num_units)
+    return [*graph, Node(Scale(0, powers)), product]
 
 
 def _vary(graph: Graph, exponent: float, powers: tuple[float, ...]) -> Graph:

@@ -21,6 +21,7 @@ from tn2circ.graph.nodes import (
     operands_of,
     prune,
     rewrite,
+    scaled_node,
 )
 from tn2circ.graph.transfers import balanced
 from tn2circ.scaled import Labels
@@ -113,8 +114,7 @@ def simplify(graph: Graph, keeps_indicators: bool, varies: Callable[[Node], bool
         return append(nodes, node)
 
     def spread(term: int, width: int) -> int:
-        operands = [Operand(term, (0,)), Operand(add(Node(EachRow())), ())]
-        return add(einsum_node(operands, (0,), (width,)))
+        return add(scaled_node(term, add(Node(EachRow())), width))
 
     def join(operands: list[Operand]) -> list[Operand]:
         alike: dict[object, list[Operand]] = {}
@@ -207,6 +207,5 @@ def simplify(graph: Graph, keeps_indicators: bool, varies: Callable[[Node], bool
 
     root = rewrite(balanced(graph, varies), nodes, replace)
     if isinstance(nodes[root].op, Weight):  # a plan's output must be a step of its own
-        operands = [Operand(root, (0,)), Operand(add(Node(Ones(1))), ())]
-        root = contract(operands, (0,), (nodes[root].op.num_units,))
+        root = add(scaled_node(root, add(Node(Ones(1))), nodes[root].op.num_units))
     return prune(nodes, root)

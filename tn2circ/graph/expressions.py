@@ -25,6 +25,7 @@ from tn2circ.graph.nodes import (
     append,
     einsum_node,
     extend,
+    scaled_node,
 )
 from tn2circ.graph.refinement import refine
 from tn2circ.graph.rerooting import reroot
@@ -54,6 +55,13 @@ class Expression:
     is_mass = False
     operands: tuple["Expression", ...] = ()
 
+    def __init__(self, operand: "Expression") -> None:
+        """Start as an operator on one circuit, which changes nothing."""
+        self.operands, self.is_mass = (operand,), operand.is_mass
+        self.num_states, self.columns = operand.num_states, operand.columns
+        self.num_outputs, self.powers = operand.num_outputs, operand.powers
+        self.hidden = dict(operand.hidden)
+
     @property
     def operand(self) -> "Expression":
         """Of an operator that takes one."""
@@ -61,7 +69,7 @@ class Expression:
 
     def build(self, within: frozenset[int] | None) -> Graph:
         """Return a graph in which products are multiplied out over these variables, or all."""
-        raise NotImplementedError
+        return self.operand.graph_within(within)
 
     @property
     def graph(self) -> Graph:
@@ -91,12 +99,6 @@ class Expression:
     def graph_within(self, within: frozenset[int] | None) -> Graph:
         """Return `build(within)`, from the cache if that is the whole graph."""
         return self.graph if within is None else self.build(within)
-
-    def _follow(self, operand: "Expression") -> None:
-        self.operands, self.is_mass = (operand,), operand.is_mass
-        self.num_states, self.columns = operand.num_states, operand.columns
-        self.num_outputs, self.powers = operand.num_outputs, operand.powers
-        self.hidden = dict(operand.hidden)
 
     def _combine(self, *operands: "Expression") -> None:
         self.operands, num_states = operands, dict[int, int]()
@@ -154,9 +156,8 @@ class Total(Expression):
             if missing := self._missing(operand, within):
                 graph = smooth(graph, ones(), missing, within)
             extend(nodes, renumber(graph, store, 0))
-            factors = [Operand(len(nodes) - 1, (0,))]
-            factors.append(Operand(append(nodes, Node(Scale(store, operand.powers))), ()))
-            terms.append(append(nodes, einsum_node(factors, (0,), (width,))))
+            term, scale = len(nodes) - 1, append(nodes, Node(Scale(store, operand.powers)))
+            terms.append(append(nodes, scaled_node(term, scale, width)))
             store += len(operand.powers)
         nodes.append(Node(Add(width), tuple(terms)))
         return refine(nodes) if within is None else nodes
@@ -188,7 +189,7 @@ class Reciprocal(Expression):
     """One over a positive circuit without variables."""
 
     def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.powers = tuple(-power for power in operand.powers)
 
     def build(self, within: frozenset[int] | None) -> Graph:
@@ -200,16 +201,17 @@ class Mass(Expression):
     """A circuit that its maker knows to be real and non-negative."""
 
     def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.is_mass = True
 
-    def build(self, within: frozenset[int] | None) -> Graph:
-        return self.operand.graph_within(within)
+    @property
+    def structure(self) -> Structure:
+        return self.operand.structure
 
 
 class Square(Expression):
     def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.num_outputs, self.powers = 1, tuple(2 * power for power in operand.powers)
         self.hidden, self.is_mass = {}, True
 
@@ -219,9 +221,6 @@ class Square(Expression):
 
 
 class Conjugate(Expression):
-    def __init__(self, operand: Expression) -> None:
-        self._follow(operand)
-
     def build(self, within: frozenset[int] | None) -> Graph:
         graph, is_stored = self.operand.graph_within(within), list[bool]()
         if within == frozenset() and not self.hidden:  # as it is, a chain keeps its kernels
@@ -249,7 +248,7 @@ class Conjugate(Expression):
 
 class Integral(Expression):
     def __init__(self, operand: Expression, variables: frozenset[int]) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.variables = variables
         self.num_states = {k: n for k, n in operand.num_states.items() if k not in variables}
 
@@ -274,7 +273,7 @@ class Marginal(Expression):
         mixed: frozenset[int],
         evidence: Partial,
     ) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.is_squared, self.evidence = is_squared, evidence
         self.integrated, self.mixed = integrated.union(operand.hidden), mixed
         self.hidden, self.is_mass = {}, is_squared or operand.is_mass

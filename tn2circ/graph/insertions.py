@@ -20,6 +20,7 @@ from tn2circ.graph.nodes import (
     Node,
     Ones,
     Operand,
+    adjoint_node,
     append,
     einsum_node,
     has_variables,
@@ -65,11 +66,8 @@ def insert(density: Graph, operators: Mapping[int, tuple[Node, Slots]]) -> Inser
             continue
         environments[number] = above = join(arriving.pop(number), adds=True)
         for position, k in enumerate(node.inputs):
-            if has_sites[k] and isinstance(op := node.op, Einsum):
-                operands = operands_of(node)
-                operands[position] = Operand(above, op.output)
-                reverse = einsum_node(operands, op.inputs[position], op.sizes)
-                arriving[k].append(append(nodes, reverse))
+            if has_sites[k] and isinstance(node.op, Einsum):
+                arriving[k].append(append(nodes, adjoint_node(node, position, above)))
             elif has_sites[k]:
                 arriving[k].append(above)
 

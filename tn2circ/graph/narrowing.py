@@ -15,6 +15,7 @@ from tn2circ.graph.nodes import (
     long_labels,
     operands_of,
     rewrite,
+    scaled_node,
 )
 from tn2circ.scaled import Labels
 
@@ -59,5 +60,5 @@ def narrowed(graph: Graph, width: int = 2) -> Graph:
 
     root = rewrite(graph, nodes, replace)
     if not nodes[root].inputs:  # a leaf needs a consumer, in which to be replaced
-        add(einsum_node([Operand(root, ()), Operand(add(Node(Ones(1))), ())], (), ()))
+        add(scaled_node(root, add(Node(Ones(1))), nodes[root].op.num_units))
     return nodes

@@ -62,7 +62,7 @@ class Scale:
 
 
 class Elementwise:
-    """A function of each unit of an input without variables.
+    """A function of each unit of an input, none of whose variables is to be integrated.
 
     Attributes:
         is_holomorphic: if not, its values are real.
@@ -223,6 +223,21 @@ def operands_of(node: Node) -> list[Operand]:
 def einsum_node(operands: Sequence[Operand], output: Labels, sizes: Sequence[int]) -> Node:
     nodes, labels, conjugated = zip(*operands, strict=True)
     return Node(_einsum(labels, output, tuple(sizes), conjugated), nodes)
+
+
+def scaled_node(vector: int, scalar: int, width: int) -> Node:
+    return einsum_node([Operand(vector, (0,)), Operand(scalar, ())], (0,), (width,))
+
+
+def adjoint_node(node: Node, position: int, above: int | None) -> Node:
+    """Return the adjoint of an einsum's input, without conjugation, given that of its output.
+
+    An adjoint of None is the number 1, and then the einsum must have other inputs.
+    """
+    operands = operands_of(node)
+    labels = operands.pop(position).labels
+    factors = operands if above is None else [Operand(above, node.op.output), *operands]
+    return einsum_node(factors, labels, node.op.sizes)
 
 
 def long_labels(labels: Iterable[int], sizes: Sequence[int]) -> Labels:

@@ -42,20 +42,21 @@ class Deterministic(Expression):
     """A circuit that its maker has proved deterministic, perhaps after merging linear layers."""
 
     def __init__(self, operand: Expression, merging: Merging) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.merging = merging
 
     def build(self, within: frozenset[int] | None) -> Graph:
+        graph = self.operand.graph  # the proof holds for this graph alone
         if self.merging == "none":
-            return self.operand.graph_within(within)
-        return self.memo(merge, lambda: merge(self.operand.graph, self.merging))
+            return graph
+        return self.memo(merge, lambda: merge(graph, self.merging))
 
 
 class Raised(Expression):
     """A deterministic circuit, or its absolute value, to a power on its support."""
 
     def __init__(self, operand: Expression, exponent: float, keeps_sign: bool) -> None:
-        self._follow(operand)
+        super().__init__(operand)
         self.exponent, self.keeps_sign = exponent, keeps_sign
         self.powers = tuple(exponent * power for power in operand.powers)
         self.is_mass = not keeps_sign

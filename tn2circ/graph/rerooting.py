@@ -6,6 +6,7 @@ einsums on the path to that node gives its environment, and the output is their 
 
 import collections
 from collections.abc import Collection
+from typing import Any
 
 from tn2circ.graph.nodes import (
     Einsum,
@@ -13,9 +14,9 @@ from tn2circ.graph.nodes import (
     Node,
     Ones,
     Operand,
+    adjoint_node,
     append,
     einsum_node,
-    operands_of,
     prune,
 )
 
@@ -29,15 +30,14 @@ def reroot(graph: Graph, integrated: Collection[int], mixed: Collection[int]) ->
     path = _best_path(graph, integrated, mixed) if graph[-1].op.num_units == 1 else []
     if not path:
         return graph
-    nodes, environment = list(graph), list[Operand]()
+    nodes = list(graph)
+    # Without a factor of 1 at its start, a reversed chain is a chain too.
+    environment: Any = None if graph[-1].inputs[1:] else append(nodes, Node(Ones(1)))
     for parent, position in path:
-        op, operands = graph[parent].op, operands_of(graph[parent])
-        child = operands.pop(position)
-        operands = [Operand(known.node, op.output) for known in environment] + operands
-        operands = operands or [Operand(append(nodes, Node(Ones(1))), ())]
-        environment = [Operand(append(nodes, einsum_node(operands, child.labels, op.sizes)), (0,))]
-    width = graph[child.node].op.num_units
-    root = einsum_node([Operand(child.node, (0,)), *environment], (), (width,))
+        environment = append(nodes, adjoint_node(graph[parent], position, environment))
+    child = graph[parent].inputs[position]
+    operands = [Operand(child, (0,)), Operand(environment, (0,))]
+    root = einsum_node(operands, (), (graph[child].op.num_units,))
     return prune(nodes, append(nodes, root))
 
 

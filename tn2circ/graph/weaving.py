@@ -50,7 +50,7 @@ class Sandwich(Expression):
     """
 
     def __init__(self, state: Expression, cores: dict[int, Node], ranks: Sequence[int]) -> None:
-        self._follow(Square(state))
+        super().__init__(Square(state))
         self.operands, self.num_states, self.is_mass = (state,), {}, False
         self.cores, self.ranks, self.num_outputs = cores, ranks, ranks[-1]
 

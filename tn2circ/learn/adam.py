@@ -36,10 +36,8 @@ class Adam(Trainer):
     ) -> None:
         super().__init__(objective, data, batch_size)
         # Each entry moves by about `lr` in a step, and so a matrix by up to its width times that.
-        shapes = [
-            block.shape for store in self.model.circuit.storage.stores for block in store.blocks
-        ]
-        width = max([5, *(min(shape[1:]) for shape in shapes)])
+        stores = self.model.circuit.storage.stores
+        width = max([5, *(min(block.shape[1:]) for store in stores for block in store.blocks)])
         self._lr = _MATRIX_STEP / width if lr is None else as_amount(lr, "lr")
         self._pull = as_amount(pull, "pull", allows_zero=True)
         self._average = as_amount(average, "average", allows_zero=True)
@@ -69,9 +67,8 @@ class Adam(Trainer):
                 return
             # By the usual weight of a batch: its own would shrink its heaviest rows.
             total = total / (sums.rows * self.sums.weight / self.sums.rows)
-        gradients = list(
-            map(_as_real, self.objective.gradients(total, self._parameters, self.when))
-        )
+        gradients = self.objective.gradients(total, self._parameters, self.when)
+        gradients = list(map(_as_real, gradients))
         # A Gaussian moves in units of its std, so that `lr` suits data of any scale.
         units = {k: _in_units(self._values[k], places) for k, places in self._widths.items()}
         moved = [torch.zeros_like(v) if k in units else v for k, v in enumerate(self._values)]

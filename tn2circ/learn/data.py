@@ -133,6 +133,14 @@ class Data:
         return checksum
 
 
+def check_conditions(train: Data, valid: Data) -> None:
+    if train.is_conditional and valid.is_conditional is False:
+        raise ValueError(
+            "The rows of train are conditioned on `given`, but those of valid are not. Pass "
+            'valid as {"x": ..., "given": ...}, or one mask (variable,) as `given=`.'
+        )
+
+
 def is_shared_mask(name: str, array: Any) -> bool:
     return name in MASKS and math.prod(as_tensor(array, name).shape[:-1]) == 1
 

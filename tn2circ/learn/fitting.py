@@ -1,21 +1,18 @@
-"""`fit`: the loop over epochs that all methods share."""
+"""`fit`: its arguments, checked and handed to a method."""
 
-import dataclasses
 import inspect
 import time
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_count, device_of
-from tn2circ.learn import checkpoints
 from tn2circ.learn.adam import Adam
-from tn2circ.learn.data import Data, is_shared_mask
+from tn2circ.learn.data import Data, check_conditions, is_shared_mask
 from tn2circ.learn.em import EM
-from tn2circ.learn.objective import Loss, NotFinite, Objective, Sums
-from tn2circ.learn.schedule import History, OutOfTime, Schedule, as_amount
+from tn2circ.learn.epochs import Run
+from tn2circ.learn.objective import Loss, Objective
+from tn2circ.learn.schedule import History, Schedule, as_amount
 from tn2circ.learn.sweeps import Sweep
 from tn2circ.learn.team import Team
 from tn2circ.learn.trainer import Trainer
@@ -23,7 +20,6 @@ from tn2circ.models.model import Model
 from tn2circ.storage.atomic import PathLike
 
 _METHODS: dict[str, type[Trainer]] = {"adam": Adam, "sweep": Sweep, "em": EM}
-_SCORED_ROWS = 8192  # at a time
 
 
 def fit(
@@ -98,7 +94,7 @@ def fit(
         "seed": team.first(read_seed(seed, generator)),
     } | {name: value if value is None else float(value) for name, value in options.items()}
     schedule = Schedule(epochs, time_budget, started, team)
-    run = _Run(trainer, valid, schedule, checkpoint, settings)
+    run = Run(trainer, valid, schedule, checkpoint, settings)
     return run.finish(as_count(patience, "patience"), progress)
 
 
@@ -106,104 +102,6 @@ def read_seed(seed: int, generator: torch.Generator | None) -> int:
     if generator is None:
         return as_count(seed, "seed", minimum=0)
     return int(torch.randint(2**31, (), device=device_of(generator), generator=generator))
-
-
-class _Run:
-    def __init__(
-        self,
-        trainer: Trainer,
-        valid: Data | None,
-        schedule: Schedule,
-        path: PathLike | None,
-        settings: dict[str, Any],
-    ) -> None:
-        self._trainer, self._valid, self._schedule = trainer, valid, schedule
-        self._path, self._settings, self._team = path, settings, trainer.objective.team
-        self._history, self._best = History(), trainer.result()
-        state = checkpoints.read(path, settings) if path and not self._team.rank else None
-        if state or self._team.size > 1:  # all processes start from the first one's parameters
-            state = self._team.first(state or self._state())
-            trainer.restore(state["trainer"])
-            self._history, self._best = History(**state["history"]), state["best"]
-            schedule.started -= sum(self._history.seconds[-1:])
-
-    def finish(self, patience: int, progress: bool | None) -> History:
-        history, schedule, trainer = self._history, self._schedule, self._trainer
-        schedule.show(progress)
-        try:
-            if not len(history):
-                score = self._score(self._best, "At the start")
-                history.best_valid = score if trainer.may_keep_start else None
-                self._save()
-            while not history.stopped:
-                if schedule.epochs is not None and len(history) >= schedule.epochs:
-                    schedule.bar.update(1 - schedule.bar.n)
-                    history.stopped = "epochs"
-                elif len(history) - history.best_epoch >= patience:
-                    history.stopped = "patience"
-                else:
-                    self._epoch()
-        except KeyboardInterrupt:
-            history.stopped = "interrupt"
-        except Exception as error:
-            if isinstance(error, NotFinite) or self._valid is None:
-                self._best = trainer.good
-            raise
-        finally:
-            schedule.bar.close()
-            trainer.install(self._best)
-        return history
-
-    def _epoch(self) -> None:
-        history, schedule, trainer = self._history, self._schedule, self._trainer
-        schedule.epoch, steps, trainer.sums = len(history), trainer.steps, Sums()
-        seeds = np.random.SeedSequence([self._settings["seed"], len(history)])
-        try:
-            trainer.epoch(int(seeds.generate_state(1)[0]), schedule)
-        except (OutOfTime, KeyboardInterrupt) as stop:
-            history.stopped = "time" if isinstance(stop, OutOfTime) else "interrupt"
-            # The other processes may be anywhere in a step, so none waits for them.
-            is_stranded = self._team.size > 1 and history.stopped == "interrupt"
-            if is_stranded or trainer.steps == steps:
-                return
-        result = trainer.result()
-        if history.stopped and not trainer.sums.weight:  # a sweep that was cut short
-            loss = self._loss(trainer.data, result, f"After step {trainer.steps}")
-        else:
-            loss = trainer.sums.mean("train")
-        score = self._score(result, f"After step {trainer.steps}")
-        history.steps = trainer.steps
-        history.train.append(loss)
-        history.seconds.append(schedule.seconds)
-        history.valid += [] if score is None else [score]
-        if score is None or history.best_valid is None or score < history.best_valid:
-            self._best, history.best_epoch, history.best_valid = result, len(history), score
-        text = f"epoch {len(history)}, train {loss:.5g}"
-        text += "" if score is None else f", valid {score:.5g}"
-        schedule.bar.set_postfix_str(text, refresh=False)
-        if not history.stopped:
-            self._save()
-
-    def _score(self, parameters: list[Tensor], when: str) -> float | None:
-        if self._valid is None:
-            return None
-        before = self._schedule.seconds
-        score = self._loss(self._valid, parameters, when)
-        _check_conditions(self._trainer.data, self._valid)  # a loader's show only once it is read
-        self._schedule.reserve = self._schedule.seconds - before
-        return score
-
-    def _loss(self, data: Data, parameters: list[Tensor], when: str) -> float:
-        with self._trainer.trying(parameters):
-            return self._trainer.objective.mean(data.batches(_SCORED_ROWS), data.name, when)
-
-    def _state(self) -> dict[str, Any]:
-        history = dataclasses.asdict(self._history)
-        return {"trainer": self._trainer.state(), "history": history, "best": self._best}
-
-    def _save(self) -> None:
-        if self._path and not self._team.rank:
-            checkpoints.write(self._path, self._settings, self._state())
 
 
 def _checked_method(model: Any, method: str, options: dict[str, Any]) -> type[Trainer]:
@@ -232,16 +130,8 @@ def _read_data(
     if valid is not None:
         shared = {name: array for name, array in extras.items() if is_shared_mask(name, array)}
         valid = Data(valid, "valid", shared, objective.team)
-        _check_conditions(train, valid)
+        check_conditions(train, valid)
     for data in (train, valid):
         if data and data.whole:
             objective.check(data.whole)
     return train, valid
-
-
-def _check_conditions(train: Data, valid: Data) -> None:
-    if train.is_conditional and valid.is_conditional is False:
-        raise ValueError(
-            "The rows of train are conditioned on `given`, but those of valid are not. Pass "
-            'valid as {"x": ..., "given": ...}, or one mask (variable,) as `given=`.'
-        )

@@ -112,9 +112,8 @@ class Leaves:
             return torch.zeros_like(new).index_add_(0, places, values)[places]
 
         variances = stds.square()
-        shifts = (pooled(at_means, by_mean) / pooled(at_means, used / variances)).nan_to_num(
-            0, 0, 0
-        )
+        shifts = pooled(at_means, by_mean) / pooled(at_means, used / variances)
+        shifts = shifts.nan_to_num(0, 0, 0)
         spreads = (moments[1] / moments[0]).nan_to_num()[self._variables] / self._widths.square()
         squares = variances * (used + stds * by_std - made_up) + made_up * spreads
         about_new = squares - 2 * shifts * variances * by_mean + used * shifts.square()

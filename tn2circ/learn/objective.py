@@ -74,9 +74,8 @@ class Objective:
         total = losses.double() @ batch.weights
         if not math.isfinite((sums := self.sums(total, batch)).loss):
             is_bad = ~losses.isfinite()
-            own = list(
-                zip(batch.numbers[is_bad.cpu()].tolist(), losses[is_bad].tolist(), strict=True)
-            )
+            rows, values = batch.numbers[is_bad.cpu()].tolist(), losses[is_bad].tolist()
+            own = list(zip(rows, values, strict=True))
             found = [pair for pairs in self.team.gather(own) for pair in pairs]
             row, value = min(found, default=("some", sums.loss))
             raise NotFinite(

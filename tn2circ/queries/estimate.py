@@ -40,6 +40,7 @@ def estimate(
 
     Args:
         f: maps float64 rows (sample, variable) to (sample,). It may be called several times.
+        num_samples: the number of rows that f gets in all.
         method: "sample" averages over exact draws. "difference" writes a squared, shallow, real
             mixture of non-negative leaves as Z+ q+ - Z- q-, and draws from their components in
             proportion to their masses. It needs no CDFs, but is noisier where the two cancel.

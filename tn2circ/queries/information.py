@@ -18,15 +18,22 @@ _RATIO = "p.log_prob(x) - q.log_prob(x)"
 
 
 def entropy(p: Model) -> Tensor:
-    """Return -Σ p log p, for a deterministic p."""
+    """Return the entropy -Σ p log p in nats, as a differentiable scalar.
+
+    A deterministic p, such as a Markov chain, takes time linear in its size. Any other discrete
+    p is summed as a table, if it has up to 2^20 joint states. That holds for each query here
+    that needs some structure. Beyond it they raise `IntractableError`, which names the missing
+    property, and the call of `estimate` to make instead.
+    """
     sums = Integrals([p], _estimate("-p.log_prob(x)"))
     return sums.result(_entropy(sums))
 
 
 def renyi_entropy(p: Model, alpha: float) -> Tensor:
-    """Return log Σ p^alpha / (1 - alpha) over the support, or its limit at 1.
+    """Return the Rényi entropy log Σ p^alpha / (1 - alpha) over the support, or its limit at 1.
 
-    The orders 2, 3... need a structured p, and others a deterministic one.
+    The orders 2, 3... need a structured p, which may be continuous, and others a deterministic
+    one. Order 2 of a Born machine with n sites, d states and rank r takes O(n d r^5) time.
     """
     if abs((alpha := as_finite(alpha, "alpha")) - 1) < _NEAR_ONE:
         return entropy(p)
@@ -35,13 +42,20 @@ def renyi_entropy(p: Model, alpha: float) -> Tensor:
 
 
 def cross_entropy(p: Model, q: Model) -> Tensor:
-    """Return -Σ p log q, for compatible models and a deterministic q; inf if q alone has a 0."""
+    """Return the cross entropy -Σ p log q, which is inf if q is 0 anywhere that p is not.
+
+    The models have the same variables and compatible trees, and q is deterministic.
+    """
     sums = Integrals([p, q], _estimate("-q.log_prob(x)"))
     return sums.result(-sums.mean_log(Q, {P: 1, Q: 0}) if sums.is_inside(P, Q) else math.inf)
 
 
 def kl_divergence(p: Model, q: Model) -> Tensor:
-    """Return Σ p log(p / q), for compatible, deterministic models; inf if q alone has a 0."""
+    """Return the Kullback-Leibler divergence Σ p log(p / q).
+
+    The models are compatible and deterministic. It is inf if q is 0 anywhere that p is not,
+    however little mass is there: supports are compared without rounding.
+    """
     sums = Integrals([p, q], _estimate(_RATIO))
     if not sums.is_inside(P, Q):
         return sums.result(math.inf)
@@ -49,9 +63,10 @@ def kl_divergence(p: Model, q: Model) -> Tensor:
 
 
 def renyi_divergence(p: Model, q: Model, alpha: float) -> Tensor:
-    """Return log Σ p^alpha q^(1 - alpha) / (alpha - 1), or its limit at 1.
+    """Return the Rényi divergence log Σ p^alpha q^(1 - alpha) / (alpha - 1), or its limit at 1.
 
     The models are compatible and q is deterministic. So is p, unless the order is 2, 3...
+    Above order 1, it is inf if q is 0 anywhere that p is not.
     """
     if abs((alpha := as_finite(alpha, "alpha")) - 1) < _NEAR_ONE:
         return kl_divergence(p, q)
@@ -64,7 +79,11 @@ def renyi_divergence(p: Model, q: Model, alpha: float) -> Tensor:
 def mutual_information(p: Model, a: Iterable[int] | int, b: Iterable[int] | int) -> Tensor:
     """Return the mutual information between two disjoint sets of variables.
 
-    The marginals of a, of b and of both must each be deterministic, or have few states.
+    It is H(a) + H(b) - H(a, b), and each of those marginals must be deterministic or have few
+    states. Two single discrete variables of any model always do.
+
+    Args:
+        a, b: a variable, or several. All others are summed out.
     """
     check_models(p)
     a, b = check_variables(p.circuit, a), check_variables(p.circuit, b)
@@ -79,9 +98,12 @@ def mutual_information(p: Model, a: Iterable[int] | int, b: Iterable[int] | int)
 
 
 def itakura_saito(p: Model, q: Model, *, log: bool = False) -> Tensor:
-    """Return Σ (p/q - log(p/q) - 1) over the support, or its logarithm.
+    """Return the Itakura-Saito divergence Σ (p/q - log(p/q) - 1) over the support.
 
     The models are compatible and deterministic. It is inf unless they have the same support.
+
+    Args:
+        log: return its logarithm, which stays in range on long chains.
     """
     term = f"((d := {_RATIO}).exp() - d - 1) / p.log_prob(x).exp()"
     sums, support = Integrals([p, q], _estimate(term)), {P: 0.0, Q: 0.0}
@@ -96,13 +118,22 @@ def itakura_saito(p: Model, q: Model, *, log: bool = False) -> Tensor:
 
 
 def cauchy_schwarz(p: Model, q: Model) -> Tensor:
-    """Return -log(Σ pq / sqrt(Σ p² Σ q²)), for compatible models."""
+    """Return the Cauchy-Schwarz divergence -log(Σ pq / sqrt(Σ p² Σ q²)).
+
+    The models are compatible, and may be continuous. It is inf if their supports are disjoint.
+    """
     sums, (pp, pq, qq) = _inner_products(p, q)
     return sums.result(((pp + qq) / 2 - pq).clamp(min=0))
 
 
 def squared_loss(p: Model, q: Model, *, log: bool = False) -> Tensor:
-    """Return Σ (p - q)², or its logarithm, for compatible models."""
+    """Return Σ (p - q)², for compatible models, which may be continuous.
+
+    It is a difference of larger sums, and counts as 0 within their rounding.
+
+    Args:
+        log: return its logarithm, which stays in range on long chains.
+    """
     sums, (pp, pq, qq) = _inner_products(p, q)
     top = pp.maximum(qq).detach()
     terms = [(pp - top).exp(), -2 * (pq - top).exp(), (qq - top).exp()]

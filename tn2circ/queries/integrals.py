@@ -165,7 +165,8 @@ class Integrals:
             if k == varied:
                 factors.append(derive(Varied, [self._form(k)], exponent))
             elif exponent >= 1 and exponent % 1 == 0:
-                factors.append(power(self._masses[k], exponent))
+                mass = self._masses[k]
+                factors.append(mass if exponent == 1 else power(mass, exponent))
             else:
                 factors.append(derive(Raised, [self._form(k)], exponent, False))
         product = derive(Product, factors) if factors[1:] else factors[0]

@@ -6,44 +6,27 @@ further columns of x, so that a row that is redone is still the same draw.
 """
 
 import functools
-import math
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tn2circ.engine import passes
 from tn2circ.engine.plan import Plan
-from tn2circ.engine.sampling.continuous import draw_sums, integrand_of, open_uniform
-from tn2circ.engine.sampling.draws import quantile
+from tn2circ.engine.sampling.continuous import open_uniform
+from tn2circ.engine.sampling.effects import AtPoint, Collect, DrawPoint, DrawState, Leaf
 from tn2circ.engine.sampling.observations import Observations
 from tn2circ.engine.schedule import nominal_rows
-from tn2circ.engine.simplify import EachRow, Effect
-from tn2circ.engine.steps import Run, Value
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.expressions import Marginal
 from tn2circ.graph.narrowing import MAX_ALIKE, narrowed
-from tn2circ.graph.nodes import (
-    Density,
-    Graph,
-    Node,
-    OneHot,
-    Operand,
-    append,
-    einsum_node,
-)
+from tn2circ.graph.nodes import Density, Graph, Node, OneHot, Operand, append, einsum_node
 from tn2circ.graph.sweep import Pieces, Sweep, in_sweep_order
 from tn2circ.leaves.base import Family
 from tn2circ.limits import chunks
-from tn2circ.scaled import UnitScaled
-from tn2circ.scaled.per_unit import finite
 
 _MANY_DRAWS = 16
 _STEP_WORK = 2**17  # the multiply-adds that take as long as a call
 _MAX_ATTEMPTS = 16
-
-Leaf = tuple[tuple[Family, ...], tuple[Node, ...]]  # and the nodes of their parameters
 
 
 class NoMassError(Exception):
@@ -114,7 +97,7 @@ def _sweep(pattern: Marginal, forgets: bool) -> Graph:
     def draw_state(leaves: list[int], adjoints: list[int]) -> list[Pieces]:
         op, _, variable = graph[leaves[0]]
         masses = times(sweep.total(adjoints), leaves[0])
-        draws.append(add(Node(_DrawState(variable, width, op.num_units), (masses,))))
+        draws.append(add(Node(DrawState(variable, width, op.num_units), (masses,))))
         sweep.indicators.add(draws[-1])
         return [[draws[-1]]] * len(leaves)
 
@@ -125,8 +108,8 @@ def _sweep(pattern: Marginal, forgets: bool) -> Graph:
             integral = add(Node(Density(op.families, is_integrated=True), inputs))
             weights.append(times(adjoint, integral) if op.integrand.is_log else adjoint)
             own.append((op.families, tuple([graph[k] for k in inputs])))
-        draws.append(add(Node(_DrawPoint(variable, width, own), tuple(weights))))
-        value = functools.cache(lambda leaf: add(Node(_AtPoint(variable, leaf), (draws[-1],))))
+        draws.append(add(Node(DrawPoint(variable, width, own), tuple(weights))))
+        value = functools.cache(lambda leaf: add(Node(AtPoint(variable, leaf), (draws[-1],))))
         return [list(map(value, _members(*leaf))) for leaf in own]
 
     def draw(leaves: list[int], adjoints: list[int]) -> list[Pieces]:
@@ -134,98 +117,9 @@ def _sweep(pattern: Marginal, forgets: bool) -> Graph:
         return (draw_state if is_discrete else draw_point)(leaves, adjoints)
 
     sweep.run(draw)
-    return [*sweep.nodes, Node(_Collect(width), (draws[-1],))]
+    return [*sweep.nodes, Node(Collect(width), (draws[-1],))]
 
 
 def _members(families: tuple[Family, ...], parameters: tuple[Node, ...]) -> list[Leaf]:
     remaining = iter(parameters)
     return [((f,), tuple([next(remaining) for _ in range(f.num_parameters)])) for f in families]
-
-
-class _Draws(NamedTuple):
-    """What a run has drawn so far, (variable, row), and the plan's output."""
-
-    points: Tensor
-    is_doubtful: Tensor
-
-    @classmethod
-    def of(cls, run: Run, width: int) -> "_Draws":
-        if cls not in run.notes:
-            is_doubtful = run.x.new_zeros(len(run.x), dtype=torch.bool)
-            run.notes[cls] = cls(
-                run.x[:, :width].T.clone(memory_format=torch.contiguous_format), is_doubtful
-            )
-        return run.notes[cls]
-
-    def weights(self, value: Value) -> tuple[Tensor, Tensor]:
-        """Return real weights (row or 1, unit), and their exponent."""
-        mantissa, exponent, is_doubtful = value.to_weights()
-        self.is_doubtful.logical_or_(is_doubtful[0, :, 0])
-        return mantissa[0].real, exponent[0]
-
-    def to_units(self) -> tuple[UnitScaled, Tensor]:
-        points = self.points.T[None]
-        return UnitScaled(points, torch.zeros_like(points)), self.is_doubtful
-
-
-@dataclass(eq=False)
-class _DrawState(Effect):
-    """The indicators of a state that is drawn by the input's masses."""
-
-    variable: int
-    width: int
-    num_units: int
-
-    def compute(self, run: Run, inputs: list[Value]) -> Value:
-        draws = _Draws.of(run, self.width)
-        masses = draws.weights(inputs[0])[0].clamp(min=0)
-        states = quantile(masses, run.x[:, self.variable - self.width])
-        draws.points[self.variable] = states.double().where(masses.amax(1) > 0, math.nan)
-        bits = run.x.new_zeros(len(states), self.num_units, dtype=run.tier.dtype)
-        return run.tier.numbers.of_bits(bits.scatter_(1, states[:, None], 1)[None])
-
-
-@dataclass(eq=False)
-class _DrawPoint(Effect):
-    """It draws from the sum of some leaves' units, which the inputs weigh, and has the value 1."""
-
-    variable: int
-    width: int
-    leaves: list[Leaf]
-
-    def compute(self, run: Run, inputs: list[Value]) -> Value:
-        draws = _Draws.of(run, self.width)
-        parts = [draws.weights(value) for value in inputs]
-        top = finite(functools.reduce(torch.maximum, [exponent for _, exponent in parts]))
-        points = draws.points[self.variable]
-        rows = points.isnan().nonzero()[:, 0]
-        weights = [(w * (e - top).exp2()).expand(len(points), -1)[rows] for w, e in parts]
-        integrands = [integrand_of(*leaf, run.snapshot) for leaf in self.leaves]
-        points[rows] = draw_sums(integrands, weights, run.x[rows, self.variable - self.width])
-        return EachRow().compute(run, [])
-
-
-@dataclass(eq=False)
-class _AtPoint(Effect):
-    """A leaf's functions at the point that its input drew."""
-
-    variable: int
-    leaf: Leaf
-
-    def __post_init__(self) -> None:
-        self.num_units = self.leaf[0][0].num_units
-
-    def compute(self, run: Run, inputs: list[Value]) -> Value:
-        integrand, numbers = integrand_of(*self.leaf, run.snapshot), run.tier.numbers
-        values = integrand.at(run.notes[_Draws].points[self.variable].nan_to_num()[None, :, None])
-        return (numbers.of_log if integrand.is_log else numbers.of_parameters)(
-            values, run.tier.dtype
-        )
-
-
-@dataclass(eq=False)
-class _Collect(Effect):
-    num_units: int
-
-    def compute(self, run: Run, inputs: list[Value]) -> _Draws:
-        return run.notes[_Draws]
