@@ -18,12 +18,12 @@ def gradient_cores(model):
 def check(cores, num_rows, device="cpu", is_sampled=False):
     model, dtype = t2c.Squared(t2c.TensorTrain(cores)).to(device), cores[0].dtype
     x = torch.stack([torch.randint(core.shape[1], (num_rows,)) for core in cores], 1)
-    x, weights = model.sample(num_rows) if is_sampled else x, torch.rand(num_rows).double() - 0.3
+    x, weights = model.sample(num_rows) if is_sampled else x, torch.linspace(1, -0.3, num_rows)
     log_probs = model.log_prob(x)
     log_probs.backward(weights.to(log_probs))
     cores = [wide(core).detach().requires_grad_() for core in cores]
     expected = 2 * baselines.log_amplitude(cores, x) - baselines.log_partition(cores)
-    expected.backward(weights)
+    expected.backward(weights.double())
     assert (log_probs.dtype, log_probs.device) == (dtype.to_real(), model.circuit.device)
     assert_near(log_probs.cpu(), expected.detach(), dtype)
     found = torch.cat([core.flatten() for core in gradient_cores(model)])

@@ -1,21 +1,18 @@
 """These tests run on CUDA if there is one. Otherwise the CPU takes an accelerator's routes."""
 
 import math
-import os
 
 import pytest
 import torch
 
 import tn2circ as t2c
+from tests.conftest import HAS_CUDA
 from tn2circ.engine import chain, passes
 from tn2circ.engine.gpu import cores, spans
 from tn2circ.engine.sampling import choice
 from tn2circ.engine.switches import gpu_kernels
 
-HAS_CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_CUDA else "cpu")
-if not HAS_CUDA:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 
 @pytest.fixture

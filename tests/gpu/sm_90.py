@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from tn2circ.engine.gpu import triton_walks
 
@@ -30,7 +31,7 @@ def report(kernel, rank, dtype):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "kernel.ptx").write_text(ptx := kernel.asm["ptx"])
         command = [
-            triton.knobs.nvidia.ptxas.path,
+            get_ptxas(90).path,
             "-v",
             "--gpu-name=sm_90a",
             path,

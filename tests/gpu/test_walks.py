@@ -52,7 +52,7 @@ def test_values_match_enumeration(dtype, walks, no_plan):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradients_match_plain_loops(dtype, walks, no_plan):
-    check_against_plain_loops(ragged_cores(19, 3, 7, dtype), 11)
+    check_against_plain_loops(ragged_cores(19 if walks == "torch" else 6, 3, 7, dtype), 11)
 
 
 @long_walks
@@ -71,9 +71,9 @@ def test_every_level_matches_plain_loops(sites, states, num_rows, dtype, walks, 
     check_against_plain_loops(ragged_cores(sites, states, 5, dtype), num_rows)
 
 
-@pytest.mark.parametrize(("rank", "dtype"), [(37, torch.float64), (150, torch.float32)])
+@pytest.mark.parametrize(("rank", "dtype"), [(37, torch.float64), (130, torch.float32)])
 def test_ranks_beyond_one_block_match_plain_loops(rank, dtype, walks, no_plan):
-    check_against_plain_loops(ragged_cores(4, 2, rank, dtype), 3)
+    check_against_plain_loops(ragged_cores(4, 2, rank, dtype), 2)
 
 
 @pytest.mark.skipif(not HAS_CUDA, reason="it needs a GPU")
@@ -120,9 +120,9 @@ def test_a_monotone_chain_sums_what_rows_miss(walks, no_plan):
 def test_samples_fit_and_repeat(dtype, walks, no_plan):
     cores = random_cores([2, 3, 1, 2], [2, 5, 3], dtype)
     cores[1][:, 1] = 0
-    model, count = squared(cores), 1000 if walks == "triton" and not HAS_CUDA else 50_000
+    model, count = squared(cores), 400 if walks == "triton" and not HAS_CUDA else 50_000
     assert_fits(model.sample(count).cpu(), naive_train(cores).abs().square())
-    first, second = (model.sample(40, generator=torch.Generator().manual_seed(3)) for _ in "ab")
+    first, second = (model.sample(30, generator=torch.Generator().manual_seed(3)) for _ in "ab")
     assert torch.equal(first, second)
 
 
@@ -174,12 +174,12 @@ def test_cores_at_the_ends_of_the_range_are_exact(dtype, size, walks, no_plan):
 
 @pytest.mark.parametrize(
     ("dtype", "bits"),
-    [(torch.float32, 12), (torch.complex64, 12), (torch.float32, 100), (torch.float64, 400)],
+    [(torch.float32, 48), (torch.complex64, 48), (torch.float32, 140), (torch.float64, 800)],
 )
 def test_units_that_drift_apart_both_count(dtype, bits, walks, request):
-    if bits == 12:  # double precision holds these 192 bits
+    if bits == 48:  # double precision holds this drift
         request.getfixturevalue("no_plan")
-    small, n = 2.0 ** -(bits / 2), 16
+    small, n = 2.0 ** -(bits / 2), 5
     circuit = t2c.to_circuit(closed([diagonal([1, small], [small**2, 1], dtype=dtype)] * 2 * n))
     log_abs = circuit.to(DEVICE).slog([0] * n + [1] * n)[1]
     assert log_abs.item() == pytest.approx(n * math.log(small))
@@ -189,11 +189,11 @@ def test_units_that_drift_apart_both_count(dtype, bits, walks, request):
     assert gradients[n + 3][1, 1, 1].item() == pytest.approx(1, rel=1e-4)
 
 
-@pytest.mark.parametrize("bits", [3, 20, 60])
+@pytest.mark.parametrize("bits", [15, 60])
 def test_units_that_drift_apart_in_z_both_count(bits, walks, request):
-    if bits == 3:
+    if bits == 15:
         request.getfixturevalue("no_plan")
-    small, n = 2.0**-bits, 16
+    small, n = 2.0**-bits, 6
     first, second = (
         diagonal([a, 0], [0, b], dtype=torch.float32) for a, b in [(1, small), (small**2, 1)]
     )

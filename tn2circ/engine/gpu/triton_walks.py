@@ -15,6 +15,7 @@ from tn2circ.engine.gpu.cores import Scaled
 
 _WALK_BYTES = 2**14  # of matrices that a block of 128 threads holds in registers
 _DRAW_ROWS = 32
+_OPTIONS = {"enable_fp_fusion": True}  # Triton's default for it is changing
 
 
 def suits_grams(rank: int, states: int) -> bool:
@@ -42,6 +43,7 @@ def walk(tables: Tensor, codes: Tensor, vectors: Tensor) -> Scaled:
     _walk[(triton.cdiv(num_rows, rows),)](
         *(tables.contiguous(), codes.contiguous(), trail, shifts),
         *(num_spans, num_rows, tables.shape[1], rank, rows, depth, width),
+        **_OPTIONS,
     )
     return Scaled(trail[1:], shifts)
 
@@ -50,7 +52,9 @@ def walk_grams(cores: Tensor, starts: Tensor) -> Scaled:
     count, length, rank, states, _ = cores.shape
     trail = cores.new_empty(count, length, rank, rank)
     trail[:, 0], shifts = starts, cores.new_zeros(count, length, dtype=torch.int32)
-    _walk_grams[(count,)](cores.contiguous(), trail, shifts, length, states, rank, _block(rank))
+    _walk_grams[(count,)](
+        cores.contiguous(), trail, shifts, length, states, rank, _block(rank), **_OPTIONS
+    )
     return Scaled(trail, shifts)
 
 
@@ -60,6 +64,8 @@ def draw(tables: Tensor, levels: Tensor) -> Tensor:
     _draw[(triton.cdiv(num_rows, _DRAW_ROWS),)](
         *(tables.contiguous(), levels.contiguous(), codes, num_rows),
         *(length, states // 2, rank, _DRAW_ROWS, _block(rank)),
+        num_warps=8 if rank > 32 else 4,  # fewer would spill registers
+        **_OPTIONS,
     )
     return codes
 
