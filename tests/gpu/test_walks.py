@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -254,6 +255,17 @@ def test_gradients_repeat_bit_for_bit(walks, no_plan):
     for model in (squared(cores), squared(cores)):
         found += torch.autograd.grad(model.log_prob(x).sum(), list(model.parameters()))
     assert torch.equal(*found)
+
+
+def test_each_loop_is_one_kernel_if_asked(accelerator, no_plan):
+    kernels = pytest.importorskip("tn2circ.engine.gpu.triton_walks")
+    model, names = squared(random_cores([2] * 3, 2)), ["walk", "walk_grams", "draw"]
+    spies = {name: mock.Mock(wraps=getattr(kernels, name)) for name in names}
+    with mock.patch.multiple(kernels, **spies):
+        with gpu_kernels():
+            loss = model.log_prob(model.sample(5)).sum()
+        loss.backward()  # it follows its forward pass, with a walk from each end
+    assert [spies[name].call_count for name in names] == [3, 1, 1]
 
 
 def test_kernels_run_only_if_asked_and_name_what_is_missing(accelerator, monkeypatch):

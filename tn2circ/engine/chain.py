@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import upload
 from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
 from tn2circ.engine.gpu import GpuChain
 from tn2circ.engine.short_chain import ShortChain
@@ -213,7 +214,7 @@ class Chain:
         """Return rows in which NaN has become the state that stands for the sum."""
         has_variable, last = self.variables >= 0, np.zeros(x.shape[1])
         last[self.variables[has_variable]] = self.shapes[has_variable, 1] - 1
-        return torch.where(x.isnan(), torch.from_numpy(last).to(x), x)
+        return torch.where(x.isnan(), upload(last, x.device, x.dtype), x)
 
     def slots(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the variable and the state of every matrix, site by site."""
@@ -262,7 +263,7 @@ class Chain:
             return weights
 
         def stack(nodes: list[Node]) -> Tensor:
-            index = torch.tensor([node.index for node in nodes], device=weights.device)
+            index = upload([node.index for node in nodes], weights.device)
             return snapshot.stack(nodes[0].op, [weights] * (self._flat + 1))[index]
 
         stacks = []

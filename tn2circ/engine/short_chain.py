@@ -23,28 +23,29 @@ _MAX_GRADIENT_WORK = 2**25  # with more, the plan's overhead no longer shows
 _MARGIN = 2.0**10  # for the number of terms that may have underflowed
 _LIFT = 120  # in single precision rows start at this exponent, which doubles their range
 _FAR = 300  # a gradient is safe while its three factors are within this exponent of 1
+_quiet = np.errstate(all="ignore")  # results are checked instead
 
 
 class ShortChain:
     """It takes the arguments of `PackedChain`. Its cores are (left, state*right)."""
 
+    @_quiet
     def __init__(self, cores: Tensor, layout: np.ndarray) -> None:
         flat, self._offsets = cores.numpy(), layout[:, 0].tolist()
         self._states, self._ranks = layout[:, 2].tolist(), layout[:, 3].tolist()
         self._columns, self._size, self._shifts = layout[:, 4], len(flat), list[int]()
         self._block = max(1, _BLOCK // int(layout[:, 1:4].prod(1).max()))
         stacks = []
-        with np.errstate(all="ignore"):
-            for shape, run in itertools.groupby(layout.tolist(), lambda site: site[1:4]):
-                size = math.prod(shape)
-                stack = np.array([flat[site[0] : site[0] + size] for site in run], _wide(flat))
-                stack = stack.reshape(len(stack), shape[0], -1)
-                # No eigenvalue of a matrix exceeds its largest sum of magnitudes in a row.
-                bounds = np.sqrt(abs(stack @ stack.conj().mT).sum(2).max(1))
-                shifts, is_valid = np.frexp(bounds)[1], (bounds > 1e-140) & (bounds < math.inf)
-                stack *= np.where(is_valid, np.ldexp(1.0, -shifts), math.nan)[:, None, None]
-                stacks.append(stack)
-                self._shifts += shifts.tolist()
+        for shape, run in itertools.groupby(layout.tolist(), lambda site: site[1:4]):
+            size = math.prod(shape)
+            stack = np.array([flat[site[0] : site[0] + size] for site in run], _wide(flat))
+            stack = stack.reshape(len(stack), shape[0], -1)
+            # No eigenvalue of a matrix exceeds its largest sum of magnitudes in a row.
+            bounds = np.sqrt(abs(stack @ stack.conj().mT).sum(2).max(1))
+            shifts, is_valid = np.frexp(bounds)[1], (bounds > 1e-140) & (bounds < math.inf)
+            stack *= np.where(is_valid, np.ldexp(1.0, -shifts), math.nan)[:, None, None]
+            stacks.append(stack)
+            self._shifts += shifts.tolist()
         self._exponent, self._cores = sum(self._shifts), list(itertools.chain(*stacks))
         self._attempts = [(self._cores, 0)]
         if flat.dtype != _wide(flat):
@@ -52,18 +53,20 @@ class ShortChain:
                 narrow = [core for stack in stacks for core in stack.astype(flat.dtype)]
                 self._attempts.insert(0, (narrow, _LIFT))
 
+    @_quiet
     def values(self, x: Tensor) -> UnitScaled | None:
         for cores, lift in self._attempts:
-            with np.errstate(all="ignore"):
-                blocks = [self._walk(cores, lift, states) for _, states in self._blocks(x)]
+            blocks = [self._walk(cores, lift, states) for _, states in self._blocks(x)]
             values = np.concatenate(blocks)
             if (result := _checked(values, self._exponent - lift, cores[0].dtype)) is not None:
                 return result
         return None
 
+    @_quiet
     def squared_norm(self) -> UnitScaled | None:
         return _checked(self._grams()[0].trace().reshape(1, 1), 2 * self._exponent)
 
+    @_quiet
     def value_gradient(self, x: Tensor, adjoint: UnitScaled) -> Tensor | None:
         """Return the gradient of the flat cores, given the adjoint of `values`."""
         if len(x) * sum([core.size for core in self._cores]) > _MAX_GRADIENT_WORK:
@@ -84,6 +87,7 @@ class ShortChain:
                 rights = spread.dot(cores[site].conj().T)
         return self._gradient(parts)
 
+    @_quiet
     def norm_gradient(self, adjoint: UnitScaled) -> Tensor | None:
         """Return the gradient of the flat cores, given the adjoint of `squared_norm`."""
         (gram, halves), parts = self._grams(), []
@@ -142,10 +146,9 @@ class ShortChain:
 
     def _gradient(self, parts: list[np.ndarray]) -> Tensor | None:
         gradient = np.zeros(self._size, parts[0].dtype)
-        with np.errstate(all="ignore"):
-            for part, offset, shift in zip(parts, self._offsets, self._shifts, strict=True):
-                np.multiply(part.ravel(), 2.0**-shift, out=gradient[offset : offset + part.size])
-            return torch.from_numpy(gradient) if np.isfinite(gradient.sum()) else None
+        for part, offset, shift in zip(parts, self._offsets, self._shifts, strict=True):
+            np.multiply(part.ravel(), 2.0**-shift, out=gradient[offset : offset + part.size])
+        return torch.from_numpy(gradient) if np.isfinite(gradient.sum()) else None
 
 
 def _wide(array: np.ndarray) -> np.dtype:

@@ -34,12 +34,12 @@ def fill(
     `check` raises if some evidence is impossible. The kernels find that out on their way.
     """
     pattern, expression = given.pattern, given.pattern.operand
-    if not pattern.num_states:  # without evidence, the outcome depends on the parameters alone
-        snapshot.memo((fill, pattern.is_squared), lambda: check() is None, expression)
     if pattern.is_squared and _fill_chain(samples, given, snapshot, generator):
         return
     if pattern.num_states:
         check()
+    else:  # without evidence it depends on the parameters alone, so passing once is enough
+        snapshot.memo((fill, pattern.is_squared), lambda: check() is None, expression)
 
     if not pattern.is_mass:
         ancestry(given, snapshot).fill(samples, given, generator)
