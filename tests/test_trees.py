@@ -80,7 +80,9 @@ def test_the_spectral_order_finds_a_shuffled_chain():
     assert trees.chain(order[:3]) == ((3, 7), 0)
 
 
-def test_mutual_information_uses_the_rows_that_hold_both():
+@pytest.mark.parametrize("most", [0, 64], ids=["counted", "multiplied"])
+def test_mutual_information_uses_the_rows_that_hold_both(most, monkeypatch):
+    monkeypatch.setattr(trees, "_BINS_FOR_PRODUCT", most)
     x = [[0, 5, 1], [1, 9, 1], [0, 5, 1], [1, 9, 1], [0, torch.nan, 1]]
     shares, ln2 = torch.tensor([0.6, 0.4]).double(), torch.tensor(2.0).double().log()
     expected = [[-shares.xlogy(shares).sum(), ln2, 0], [ln2, ln2, 0], [0, 0, 0]]

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from tn2circ.arrays import ArrayLike, as_count, as_real_rows, device_of, is_sequence
-from tn2circ.limits import check_size, chunks
+from tn2circ.limits import check_size, chunks, collector_paused
 
 Tree: TypeAlias = int | tuple["Tree", ...]
 T = TypeVar("T")
 
 _FEW_BINS, _MANY_BINS, _ALL_BINS = 8, 64, 8192
+_BINS_FOR_PRODUCT = 10  # of a variable; beyond that, counting beats a product of one-hot rows
 
 
 def chain(n: int | Sequence[int]) -> Tree:
@@ -106,8 +107,8 @@ def mutual_information(data: ArrayLike, *, weighted: bool = False) -> Tensor:
     """Return the mutual information of each two columns of (row, variable) data, in nats.
 
     NaN is a missing value. A continuous column is cut at 8 quantiles, and so is, more finely,
-    one of more whole numbers than the rows can resolve. It takes O(rows bins^2) time for all
-    columns' bins together. If `weighted`, each pair counts by the share of rows that hold both,
+    one of more whole numbers than the rows can resolve. It takes O(rows variables^2) time.
+    If `weighted`, each pair counts by the share of rows that hold both,
     because a few rows look dependent by chance.
     """
     x = as_real_rows(data, "data").cpu()
@@ -117,11 +118,7 @@ def mutual_information(data: ArrayLike, *, weighted: bool = False) -> Tensor:
     sizes = bins.amax(0).long().clamp(min=0) + 1
     owners = torch.arange(len(sizes), device="cpu").repeat_interleave(sizes)
     check_size("The table of all pairs of these variables' states", [len(owners)] * 2, 24)
-    states = torch.arange(len(owners), device="cpu") - (sizes.cumsum(0) - sizes)[owners]
-    counts = owners.new_zeros(len(owners), len(owners), dtype=torch.float64)
-    for rows in chunks(len(x), 8 * len(owners)):
-        is_in = (bins[rows][:, owners] == states.to(bins.dtype)).float()
-        counts += is_in.T @ is_in
+    counts = _count_pairs(bins, sizes, owners)
 
     def by_variable(table: Tensor) -> Tensor:  # (bin, any) to (any, variable)
         return table.new_zeros(len(sizes), table.shape[1]).index_add_(0, owners, table).T
@@ -134,6 +131,7 @@ def mutual_information(data: ArrayLike, *, weighted: bool = False) -> Tensor:
     return gains / (len(x) if weighted else totals.clamp(min=1))
 
 
+@collector_paused()
 def fold(tree: Any, leaf: Callable[[int], T], merge: Callable[[list[T]], T]) -> T:
     """Return the value of `tree` computed from the leaves up, at any depth.
 
@@ -159,6 +157,26 @@ def fold(tree: Any, leaf: Callable[[int], T], merge: Callable[[list[T]], T]) -> 
                 raise ValueError(f"Variable {variable} is in the tree twice. List each one once.")
             seen.add(variable)
             values.append(leaf(variable))
+
+
+def _count_pairs(bins: Tensor, sizes: Tensor, owners: Tensor) -> Tensor:
+    """Return how many rows are in each two bins, given each row's bins and each bin's variable."""
+    total, firsts = len(owners), sizes.cumsum(0) - sizes
+    counts = owners.new_zeros(total, total, dtype=torch.float64)
+    if total <= _BINS_FOR_PRODUCT * len(sizes):
+        states = (torch.arange(total, device="cpu") - firsts[owners]).to(bins.dtype)
+        for rows in chunks(len(bins), 8 * total):
+            is_in = (bins[rows][:, owners] == states).float()
+            counts += is_in.T @ is_in
+        return counts
+    for rows in chunks(len(bins), 32 * len(sizes)):
+        own = bins[rows].T.contiguous()
+        places = (own + firsts[:, None]).masked_fill_(own < 0, total)  # one more for the missing
+        for k, (first, size) in enumerate(zip(firsts.tolist(), sizes.tolist(), strict=True)):
+            pairs = (own[k] + 1).long().add(places[k:] - first, alpha=size + 1).view(-1)
+            table = pairs.bincount(minlength=(total - first + 1) * (size + 1)).view(-1, size + 1)
+            counts[first:, first : first + size] += table[:-1, 1:]
+    return counts.maximum(counts.T)
 
 
 def _bins(column: np.ndarray, most: int) -> Tensor:

@@ -1,11 +1,12 @@
 """What all constraints are built from: one wide layer of 0/1 weights for each node of a tree."""
 
 import copy
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tn2circ import trees
+from tn2circ.arrays import as_count
 from tn2circ.circuit import Circuit
 from tn2circ.errors import format_variables
 from tn2circ.layers import Hadamard, Kronecker, Layer, Sum
@@ -16,9 +17,13 @@ from tn2circ.limits import check_size
 Split: TypeAlias = int | tuple[int, int]
 
 
+def check_count(num_variables: Any, name: str = "num_variables") -> int:
+    check_size("A circuit on this many variables", [count := as_count(num_variables, name)], 1024)
+    return count
+
+
 def binary_tree(tree: trees.Tree | None, num_variables: int) -> list[Split]:
     """Return a tree, or else the chain, with wide nodes halved as `random_circuit` halves them."""
-    check_size("A circuit on this many variables", [num_variables], 1024)
     nodes: list[Split] = []
 
     def add(node: Split) -> int:
@@ -56,9 +61,7 @@ class Assembly:
             weight = np.zeros((width, layer.num_units))
             weight[outputs, inputs] = 1
             self._sums[key] = Sum(weight, layer)
-        tied = copy.copy(self._sums[key])  # a new Sum would copy the weight for each site
-        tied.inputs = (layer,)
-        return tied
+        return tied(self._sums[key], layer)
 
     def join(self, left: Layer, right: Layer, terms: np.ndarray, width: int) -> Layer:
         """Return sums of products, given each term's (left unit, right unit, output)."""
@@ -73,6 +76,13 @@ class Assembly:
             return self.select(Kronecker(left, right), inputs, outputs, width)
         factors = map(self.select, (left, right), (first, second), [every] * 2, [len(every)] * 2)
         return self.select(Hadamard(*factors), every, outputs, width)
+
+
+def tied(original: Layer, layer: Layer) -> Layer:
+    """Return a sum with the same weight, over another layer. A new Sum would copy the weight."""
+    result = copy.copy(original)
+    result.inputs = (layer,)
+    return result
 
 
 def fixed(output: Layer) -> Circuit:

@@ -7,11 +7,13 @@ import numpy as np
 
 from tn2circ.arrays import as_count, is_sequence
 from tn2circ.circuit import Circuit
+from tn2circ.layers import Kronecker, Layer
 from tn2circ.leaves import Indicator
-from tn2circ.limits import check_size
-from tn2circ.logic.assembly import Assembly, fixed
+from tn2circ.limits import collector_paused
+from tn2circ.logic.assembly import Assembly, check_count, fixed, tied
 
 
+@collector_paused()
 def from_automaton(transitions: Any, start: int, accepting: Iterable[int], length: int) -> Circuit:
     """Return the chain that is 1 on the words of `length` symbols that an automaton accepts.
 
@@ -19,8 +21,7 @@ def from_automaton(transitions: Any, start: int, accepting: Iterable[int], lengt
         transitions: `transitions[state][symbol]` is the next state, or None to reject the word.
         accepting: the states in which a word may end.
     """
-    table, length = _read_table(transitions), as_count(length, "length")
-    check_size("A circuit on this many variables", [length], 1024)
+    table, length = _read_table(transitions), check_count(length, "length")
     num_states, num_symbols = table.shape
     start = _as_state(start, "start", num_states)
     ends = accepting if is_sequence(accepting) else [accepting]
@@ -34,11 +35,14 @@ def from_automaton(transitions: Any, start: int, accepting: Iterable[int], lengt
     states, symbols = is_live[table].nonzero()
     targets, assembly = table[states, symbols], Assembly()
 
+    layer: Layer
     for site in range(length):
         leaf, is_last = Indicator(site, num_symbols), site == length - 1
-        if site in (0, 1, length - 1):  # all sites between are alike
-            is_used = ((states == start) | (site > 0)) & (np.isin(targets, ends) | (not is_last))
-            terms = np.stack([units[states], symbols, units[targets] * (not is_last)])[:, is_used]
+        if site > 1 and not is_last:  # these are all alike
+            layer = tied(layer, Kronecker(layer, leaf))  # noqa: F821
+            continue
+        is_used = ((states == start) | (site > 0)) & (np.isin(targets, ends) | (not is_last))
+        terms = np.stack([units[states], symbols, units[targets] * (not is_last)])[:, is_used]
         if site == 0:
             layer = assembly.select(leaf, terms[1], terms[2], 1 if is_last else width)
         else:

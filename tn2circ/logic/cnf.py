@@ -1,5 +1,6 @@
 """A CNF, compiled by PySDD, and its diagram smoothed into one layer for each node of the tree."""
 
+import contextvars
 import functools
 import os
 import tempfile
@@ -17,8 +18,8 @@ from tn2circ.circuit import Circuit
 from tn2circ.errors import TooLargeError, require
 from tn2circ.layers import Layer
 from tn2circ.leaves import Indicator
-from tn2circ.limits import check_size
-from tn2circ.logic.assembly import Assembly, Split, binary_tree, fixed, padded
+from tn2circ.limits import check_size, collector_paused
+from tn2circ.logic.assembly import Assembly, Split, binary_tree, check_count, fixed, padded
 from tn2circ.logic.dimacs import read_dimacs
 from tn2circ.trees import Tree
 
@@ -29,6 +30,7 @@ _stack_lock = threading.Lock()
 _ELEMENT_BYTES = 256
 
 
+@collector_paused()
 def from_cnf(
     clauses: Iterable[Iterable[int]] | str | os.PathLike[str],
     num_variables: int | None = None,
@@ -47,12 +49,15 @@ def from_cnf(
     if isinstance(clauses, str | os.PathLike):
         clauses, declared = read_dimacs(clauses)
         num_variables = declared if num_variables is None else num_variables
-    count = as_count(num_variables, "num_variables")
+    count = check_count(num_variables)
     checked = [_check_clause(clause, number, count) for number, clause in enumerate(clauses)]
-    nodes = binary_tree(tree, count)
-    vtree = _Vtree(nodes)
+    vtree, is_over = _Vtree(binary_tree(tree, count)), threading.Event()
     with _worker(_STACK_PER_LEVEL * (vtree.depth + 64)) as worker:
-        return _smooth(vtree, _compile(vtree, checked, worker))
+        try:  # the context holds the memory limit
+            job = worker.submit(contextvars.copy_context().run, _compile, vtree, checked, is_over)
+            return _smooth(vtree, job.result())
+        finally:
+            is_over.set()  # so that Ctrl-C stops the worker too
 
 
 def _check_clause(clause: Any, number: int, count: int) -> list[int]:
@@ -125,7 +130,7 @@ def _worker(stack_bytes: int) -> ThreadPoolExecutor:
     return worker
 
 
-def _compile(vtree: _Vtree, clauses: list[list[int]], worker: ThreadPoolExecutor) -> Any:
+def _compile(vtree: _Vtree, clauses: list[list[int]], is_over: threading.Event) -> Any:
     """Return the diagram, with each clause conjoined at the lowest node that has its variables."""
     manager, waiting = vtree.manager(), defaultdict(list)
     if not all(clauses):
@@ -138,7 +143,9 @@ def _compile(vtree: _Vtree, clauses: list[list[int]], worker: ThreadPoolExecutor
         waiting[numbers[min(places) : max(places) + 1].max()].append(clause)
 
     def conjoin(a: Any, b: Any) -> Any:
-        result = worker.submit(manager.conjoin, a, b).result()
+        if is_over.is_set():
+            raise KeyboardInterrupt
+        result = manager.conjoin(a, b)
         if manager.dead_size() > manager.live_size() + 2**16:
             manager.garbage_collect()
         remedy = "Choose a tree that keeps the variables of each clause close."
@@ -150,9 +157,9 @@ def _compile(vtree: _Vtree, clauses: list[list[int]], worker: ThreadPoolExecutor
         parts = [results.pop(k) for k in vtree.children.get(number, ())]
         result = conjoin(*parts) if parts else manager.true()
         for clause in waiting[number]:
-            literals = map(manager.literal, clause)
-            either = worker.submit(functools.reduce, manager.disjoin, literals).result()
-            result = conjoin(result, either)
+            result = conjoin(
+                result, functools.reduce(manager.disjoin, map(manager.literal, clause))
+            )
         results[number] = result
     return result
 

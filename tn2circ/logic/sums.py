@@ -10,8 +10,8 @@ from tn2circ.arrays import as_count, is_sequence
 from tn2circ.circuit import Circuit
 from tn2circ.layers import Layer
 from tn2circ.leaves import Indicator
-from tn2circ.limits import check_size
-from tn2circ.logic.assembly import Assembly, binary_tree, fixed, padded
+from tn2circ.limits import check_size, collector_paused
+from tn2circ.logic.assembly import Assembly, binary_tree, check_count, fixed, padded
 from tn2circ.trees import Tree
 
 _LARGEST = 2**62
@@ -19,11 +19,11 @@ _LARGEST = 2**62
 
 def cardinality(num_variables: int, k: int, *, tree: Tree | None = None) -> Circuit:
     """Return the circuit that is 1 where exactly k binary variables are 1; a chain by default."""
-    count, k = as_count(num_variables, "num_variables"), as_count(k, "k", minimum=0)
-    check_size("A circuit on this many variables", [count], 1024)
+    count, k = check_count(num_variables), as_count(k, "k", minimum=0)
     return linear_sum([1] * count, k, k, tree=tree)
 
 
+@collector_paused()
 def linear_sum(
     coefficients: Iterable[int],
     low: int | None = None,
@@ -45,6 +45,7 @@ def linear_sum(
             f"There are {len(factors)} coefficients and {len(counts)} numbers of states. "
             "Give one of each for every variable, and at least one variable."
         )
+    check_count(len(counts))
     check_size("The states of these variables", [sum(counts)], 64)
     step = max(1, math.gcd(*factors))
     factors = [a // step for a in factors]
