@@ -1,7 +1,8 @@
 """The library's exceptions, and the parts of messages that many modules share."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -11,6 +12,16 @@ class IntractableError(ValueError):
 
 class TooLargeError(ValueError):
     """A result, or the work of one row, would not fit in the memory limit."""
+
+
+@contextmanager
+def explained(context: str) -> Iterator[None]:
+    """Put a sentence before the message of any `ValueError` in this block."""
+    try:
+        yield
+    except ValueError as error:
+        kind = TooLargeError if isinstance(error, TooLargeError) else ValueError
+        raise kind(f"{context}. {error}") from error
 
 
 def require(module: str, package: str) -> Any:

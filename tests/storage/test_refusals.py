@@ -12,7 +12,8 @@ from safetensors import safe_open
 
 import tn2circ as t2c
 from tests.storage.objects import RECIPES, assert_identical, build, values
-from tn2circ.storage import files, load, save
+from tn2circ.storage import load, save
+from tn2circ.storage.formats import native
 from tn2circ.storage.records import decode, encode
 
 
@@ -202,7 +203,7 @@ def test_saving_keeps_links_and_permissions(path):
 
 
 def test_a_structure_that_safetensors_could_not_read_is_not_written(path, monkeypatch):
-    monkeypatch.setattr(files, "_MAX_HEADER", 1000)
+    monkeypatch.setattr(native, "_MAX_HEADER", 1000)
     with pytest.raises(ValueError, match="safetensors allows 1000 bytes"):
         save(build("mixture"), path)
 

@@ -16,10 +16,10 @@ from tn2circ.circuit import slopes
 from tn2circ.graph import expressions, nodes, weaving
 from tn2circ.layers import Sum
 from tn2circ.leaves import Indicator, Table
-from tn2circ.leaves.base import NAMED, Family, Leaf
+from tn2circ.leaves.base import FAMILIES, Family, Leaf
 from tn2circ.models.model import Model
 from tn2circ.storage import features, load, save
-from tn2circ.storage.kinds import KINDS
+from tn2circ.storage.kinds import KINDS, kind_named
 from tn2circ.storage.records import encode
 
 # Only operators and queries make these, so a file holds the operator instead.
@@ -55,17 +55,18 @@ def test_every_class_is_a_kind():
     operations = {k for k in vars(nodes).values() if dataclasses.is_dataclass(k)}
     classes = {k for k in operations if k.__module__ == nodes.__name__}
     classes |= {getattr(networks, name) for name in networks.__all__}
-    classes |= descendants(Model) | descendants(expressions.Expression) | descendants(Family)
+    classes |= descendants(Model) | descendants(expressions.Expression)
     assert classes - NEVER_SAVED == {kind.cls for kind in KINDS.values()} - {Leaf, features.Tied}
-    assert {*NAMED.values(), Indicator} == set(features.CLASSES)
+    assert descendants(Family) <= set(FAMILIES.values()) and not KINDS.keys() & FAMILIES
 
 
 def test_every_kind_has_a_recipe_and_a_place_in_the_manual():
-    assert {record["kind"] for name in RECIPES for record in encode(build(name))[0]} == set(KINDS)
+    names = {*KINDS, *(family.name for family in descendants(Family))}
+    assert {record["kind"] for name in RECIPES for record in encode(build(name))[0]} == names
     manual = (Path(__file__).parents[2] / "docs" / "files.md").read_text("utf-8").splitlines()
-    for name, kind in KINDS.items():
+    for name in names:
         (row,) = (line for line in manual if f"`{name}`" in "".join(line.split("|")[1:2]))
-        assert all(f"`{field}`" in row for field in kind.fields)
+        assert all(f"`{field}`" in row for field in kind_named(name).fields)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tn2circ.arrays import as_count, device_of, random_normal
+from tn2circ.arrays import as_count, device_of, random_normal, upload
 from tn2circ.layers import Array, Layer
 
 # The leaves that `random_circuit` knows, by name. A subclass of Leaf joins with `name=`.
 NAMED: dict[str, type["Leaf"]] = {}
+# The families that a file may hold. A public subclass of Family joins by setting `name`.
+FAMILIES: dict[str, type["Family"]] = {}
 
 
 class Start(NamedTuple):
@@ -78,8 +80,12 @@ class Leaf(Layer):
 
 
 @dataclass(frozen=True)
-class Family:
-    """The form of some functions of one variable, without their trainable parameters."""
+class Family(ABC):
+    """The form of some functions of one variable, without their trainable parameters.
+
+    Files hold its `name` and fields, so those never change. A field is an int, float, bool or
+    str, or a tuple of those.
+    """
 
     name: ClassVar[str]
     num_parameters: ClassVar[int] = 0
@@ -87,12 +93,21 @@ class Family:
 
     num_units: int
 
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls) and not cls.__name__.startswith("_"):
+            FAMILIES[cls.name] = cls
+
     @property
     def is_non_negative(self) -> bool:
         return True
 
-    def leaf(self, variable: int, parameters: Sequence[Tensor]) -> Leaf:
-        """Return the leaf of these functions."""
+    def checked(self, variable: int = 0) -> Self:
+        """Return the family, unless its fields, from a caller or a file, make no sense."""
+        as_count(self.num_units, "num_units")
+        return self
+
+    def leaf(self, variable: int, arrays: Sequence[Tensor]) -> Leaf:
+        """Return the leaf of these functions, given its parameters and then any `values`."""
         raise NotImplementedError
 
 
@@ -140,7 +155,7 @@ class Integrand(ABC):
     def single(cls, families: tuple[Any, ...], parameters: Sequence[Tensor], like: Any) -> Self:
         """Return the float64 integrand of one variable, with the device and dtype of `like`."""
         families, constants = cls.standardise(families)
-        numbers = torch.tensor([[constants]], dtype=torch.float64, device=like.device)
+        numbers = upload([[constants]], like.device, torch.float64)
         return cls(families, [p.double().view(1, 1, -1) for p in parameters], numbers, like.dtype)
 
     @abstractmethod

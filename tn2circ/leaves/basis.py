@@ -6,16 +6,16 @@ quadrature integrates any product of them exactly, whatever their families and d
 
 import functools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tn2circ.arrays import ArrayLike, as_count, as_parameter, check_axes, is_sequence
+from tn2circ.arrays import ArrayLike, as_count, as_parameter, check_axes, is_sequence, upload
 from tn2circ.layers import Array
 from tn2circ.leaves.base import NAMED, ContinuousLeaf, Curve, Family, Integrand, Leaf, outer
 from tn2circ.limits import check_size, chunks
@@ -32,10 +32,8 @@ class BasisProduct(Integrand):
     def standardise(families: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[float, ...]]:
         low, high = families[0].domain
         moved = [tuple([(end - low) / (high - low) for end in f.domain]) for f in families]
-        return tuple([replace(f, domain=d) for f, d in zip(families, moved, strict=True)]), (
-            low,
-            high,
-        )
+        standard = [replace(f, domain=d) for f, d in zip(families, moved, strict=True)]
+        return tuple(standard), (low, high)
 
     def at(self, x: Tensor) -> Tensor:
         x, (low, high) = x.double(), self.constants.split(1, 2)
@@ -113,16 +111,9 @@ class BasisProduct(Integrand):
         sizes = [family.num_units for family in self.families]
         return 4 * (sum(sizes) + math.prod(sizes[:-1]))
 
-    @functools.cached_property
+    @property
     def _edges(self) -> Tensor:
-        """The ends of the pieces on which all families are smooth and inside their domains."""
-        low = max(family.domain[0] for family in self.families)
-        high = max(low, min(family.domain[1] for family in self.families))
-        breaks = np.concatenate(
-            [np.linspace(f.domain[0], f.domain[1], f.num_pieces + 1) for f in self.families]
-        )
-        inner = np.unique(breaks[(low < breaks) & (breaks < high)])
-        return self.constants.new_tensor([low, *inner, high])
+        return _constants(_breakpoints, self.families, self.constants.device)[0]
 
     @functools.cached_property
     def _pieces(self) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
@@ -131,7 +122,7 @@ class BasisProduct(Integrand):
         The last is the map from values at those points to series.
         """
         starts, lengths = self._edges[:-1, None], self._edges.diff()[:, None]
-        points, to_series = map(starts.new_tensor, _chebyshev(self._degree))
+        points, to_series = _constants(_chebyshev, self._degree, starts.device)
         t, weights = self._nodes(starts, lengths)
         both = torch.cat([starts + lengths * points, t], 1)
         units, factors = torch.zeros_like(starts, dtype=torch.long), []
@@ -155,7 +146,7 @@ class BasisProduct(Integrand):
 
     def _nodes(self, starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return Gauss nodes and weights for pieces (..., piece), enough for a second moment."""
-        nodes, weights = map(starts.new_tensor, _gauss(self._degree // 2 + 2))
+        nodes, weights = _constants(_gauss, self._degree // 2 + 2, starts.device)
         starts, lengths = starts[..., None], lengths[..., None]
         return (starts + lengths * nodes).flatten(-2), (lengths * weights).flatten(-2)
 
@@ -165,8 +156,11 @@ class BasisProduct(Integrand):
 
 
 @dataclass(frozen=True)
-class Basis(Family, ABC):
-    """Functions that are polynomials on each of `num_pieces` equal parts of `domain`."""
+class Basis(Family):
+    """Functions that are polynomials on each of `num_pieces` equal parts of `domain`.
+
+    A subclass gives their `degree`, and its leaf has its `name` in lower case.
+    """
 
     integrand = BasisProduct
 
@@ -176,14 +170,20 @@ class Basis(Family, ABC):
     def num_pieces(self) -> int:
         return 1
 
-    def leaf(self, variable: int, parameters: Sequence[Tensor]) -> Leaf:
-        leaf = NAMED[self.name.lower()](variable, self.num_units)
-        leaf.family = self  # type: ignore[attr-defined]
-        return leaf
+    if TYPE_CHECKING:  # a subclass has it as a property or a field
 
-    @property
-    @abstractmethod
-    def degree(self) -> int: ...
+        @property
+        def degree(self) -> int: ...
+
+    def checked(self, variable: int = 0) -> Self:
+        as_domain(self.domain, variable)
+        return super().checked(variable)
+
+    def leaf(self, variable: int, arrays: Sequence[Tensor]) -> Leaf:
+        leaf: Any = object.__new__(NAMED[self.name.lower()])  # its options are in the family
+        BasisLeaf.__init__(leaf, variable, arrays[0] if arrays else self.num_units)
+        leaf.family = replace(self, num_units=leaf.num_states)
+        return leaf
 
     @abstractmethod
     def values(self, t: Tensor) -> Tensor:
@@ -230,13 +230,25 @@ def _weigh(weights: Tensor, values: list[Tensor]) -> Tensor:
     return total[..., 0]
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # for good: a CUDA graph reads them in place, and cannot upload them
+def _constants(make: Callable[[Any], Any], key: Hashable, device: torch.device) -> list[Tensor]:
+    with torch.inference_mode(False):
+        return [upload(array, device, torch.float64) for array in make(key)]
+
+
+def _breakpoints(families: tuple[Basis, ...]) -> list[np.ndarray]:
+    """Return the ends of the pieces on which all families are smooth and inside their domains."""
+    low = max(family.domain[0] for family in families)
+    high = max(low, min(family.domain[1] for family in families))
+    breaks = np.concatenate([np.linspace(*f.domain, f.num_pieces + 1) for f in families])
+    return [np.r_[low, np.unique(breaks[(low < breaks) & (breaks < high)]), high]]
+
+
 def _gauss(count: int) -> tuple[np.ndarray, np.ndarray]:
     nodes, weights = np.polynomial.legendre.leggauss(count)
     return (nodes + 1) / 2, weights / 2
 
 
-@functools.lru_cache(maxsize=64)
 def _chebyshev(degree: int) -> tuple[np.ndarray, np.ndarray]:
     """Return points in (0, 1), and the map from values there to series of integral and value."""
     chebyshev = np.polynomial.chebyshev

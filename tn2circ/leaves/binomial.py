@@ -25,6 +25,9 @@ class Binomials(Formula):
         log_ways = (hits + misses + 1).lgamma() - (hits + 1).lgamma() - (misses + 1).lgamma()
         return log_ways + hits * logsigmoid(logits) + misses * logsigmoid(-logits)
 
+    def leaf(self, variable: int, arrays: Sequence[Tensor]) -> Leaf:
+        return Binomial(variable, self.num_states, logits=arrays[0])
+
 
 class Binomial(FormulaLeaf, name="binomial"):
     """The number of successes in `num_states - 1` trials, with one chance for each unit.

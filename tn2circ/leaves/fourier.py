@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -39,6 +40,15 @@ class Waves(Basis):
     def is_non_negative(self) -> bool:
         return self.num_turns <= 0.25
 
+    def checked(self, variable: int = 0) -> Self:
+        if not 0 < self.num_periods * self.num_units <= _MAX_TURNS:
+            least = (self.domain[1] - self.domain[0]) * self.num_units / _MAX_TURNS
+            raise ValueError(
+                f"Variable {variable} has {self.num_periods:g} periods in its domain. Make the "
+                f"period positive, and at least {least:g}."
+            )
+        return super().checked(variable)
+
     def values(self, t: Tensor) -> Tensor:
         first = 2 - self.has_constant
         numbers = torch.arange(first, first + self.num_units, dtype=t.dtype, device=t.device)
@@ -71,12 +81,8 @@ class Fourier(BasisLeaf, name="fourier"):
         super().__init__(variable, values)
         low, high = as_domain(domain, variable)
         period = high - low if period is None else as_finite(period, "period")
-        if not period * _MAX_TURNS >= (high - low) * self.num_states:
-            raise ValueError(
-                f"The period of variable {variable} is {period}. Make it positive, and at least "
-                f"{(high - low) * self.num_states / _MAX_TURNS:g} for this domain."
-            )
-        self.family = Waves(self.num_states, (low, high), (high - low) / period, bool(constant))
+        count = (high - low) / period if period else math.inf
+        self.family = Waves(self.num_states, (low, high), count, bool(constant)).checked(variable)
 
     @classmethod
     def random(cls, variable: int, start: Start) -> tuple[Leaf, Tensor, Tensor]:

@@ -90,8 +90,9 @@ class Normals(Family):
     num_parameters = 2
     integrand = NormalProduct
 
-    def leaf(self, variable: int, parameters: Sequence[Tensor]) -> Leaf:
-        return Gaussian(variable, parameters[0], parameters[1].abs())
+    def leaf(self, variable: int, arrays: Sequence[Tensor]) -> Leaf:
+        mean, std = arrays
+        return Gaussian(variable, mean, std.abs() if (std < 0).any() else std)  # a copy is untied
 
 
 class Gaussian(ContinuousLeaf, name="gaussian"):

@@ -1,6 +1,7 @@
 """B-splines."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,32 +15,34 @@ from tn2circ.leaves.basis import Basis, BasisLeaf, as_domain
 class BSplines(Basis):
     name = "Spline"
 
-    order: int  # the degree plus 1, which is how many are non-zero at a point
-
-    @property
-    def degree(self) -> int:
-        return self.order - 1
+    degree: int
 
     @property
     def num_pieces(self) -> int:
         return self.num_units - self.degree
 
+    def checked(self, variable: int = 0) -> Self:
+        if not 0 <= self.degree < self.num_units:
+            raise ValueError(
+                f"Variable {variable} has {self.num_units} B-splines, but degree {self.degree} "
+                f"needs at least {self.degree + 1}. Use more of them, or a lower degree."
+            )
+        return super().checked(variable)
+
     def values(self, t: Tensor) -> Tensor:
         # The Cox-de Boor recursion over the functions that are non-zero on each point's piece.
-        position = t * self.num_pieces
+        position, order = t * self.num_pieces, self.degree + 1
         piece = position.detach().floor().clamp(max=self.num_pieces - 1)
-        knots = {
-            k: (piece + k).clamp(0, self.num_pieces) for k in range(1 - self.degree, self.order)
-        }
+        knots = {k: (piece + k).clamp(0, self.num_pieces) for k in range(1 - self.degree, order)}
         local = [torch.ones_like(t)]
-        for degree in range(1, self.order):
+        for degree in range(1, order):
             raised = [torch.zeros_like(t)]
             for k, value in enumerate(local, 1):
                 left, right = knots[k - degree], knots[k]
                 share = value / (right - left)
                 raised[-1:] = raised[-1] + (right - position) * share, (position - left) * share
             local = raised
-        index = piece.long()[..., None] + torch.arange(self.order, device=t.device)
+        index = piece.long()[..., None] + torch.arange(order, device=t.device)
         return t.new_zeros(*t.shape, self.num_units).scatter_(-1, index, torch.stack(local, -1))
 
 
@@ -62,12 +65,7 @@ class Spline(BasisLeaf, name="spline"):
         super().__init__(variable, values)
         count = self.num_states
         degree = min(3, count - 1) if degree is None else as_count(degree, "degree", minimum=0)
-        if degree >= count:
-            raise ValueError(
-                f"Variable {variable} has {count} B-splines, but degree {degree} needs at least "
-                f"{degree + 1}. Use more of them, or a lower degree."
-            )
-        self.family = BSplines(count, as_domain(domain, variable), degree + 1)
+        self.family = BSplines(count, as_domain(domain, variable), degree).checked(variable)
 
     @classmethod
     def random(cls, variable: int, start: Start) -> tuple[Leaf, Tensor, Tensor]:

@@ -1,8 +1,9 @@
 """Leaves over a discrete variable, whose states count from 0."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -43,10 +44,14 @@ class Table(Leaf, name="table"):
 
 
 @dataclass(frozen=True)
-class Formula(Family, ABC):
+class Formula(Family):
     """Positive functions of a discrete variable, whose table is computed from a few parameters."""
 
     num_states: int
+
+    def checked(self, variable: int = 0) -> Self:
+        as_count(self.num_states, "num_states")
+        return super().checked(variable)
 
     @abstractmethod
     def log_table(self, parameters: Sequence[Tensor]) -> Tensor:

@@ -10,9 +10,7 @@ from tn2circ.graph import expressions
 from tn2circ.graph.merging import Merging
 from tn2circ.graph.powers import Raised
 from tn2circ.layers import Contraction
-from tn2circ.leaves import Fourier, Leaf
-from tn2circ.leaves.base import Family
-from tn2circ.leaves.fourier import Waves
+from tn2circ.leaves import Leaf
 from tn2circ.models import Mixture
 from tn2circ.models.model import Model
 from tn2circ.networks import TensorTrain
@@ -28,13 +26,6 @@ def train(
     if truncation_error:
         result.truncation_error = truncation_error
     return result
-
-
-def fourier(
-    num_units: int, domain: tuple[float, float], num_periods: float, has_constant: bool
-) -> Family:
-    Fourier(0, num_units, domain, period=num_periods and (domain[1] - domain[0]) / num_periods)
-    return Waves(num_units, domain, num_periods, has_constant)  # the period would round
 
 
 def reciprocal(operand: Circuit) -> Circuit:

@@ -5,12 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tn2circ.leaves import Binomial, Fourier, Gaussian, Indicator, Leaf, Polynomial, Spline, Table
-from tn2circ.leaves.base import NAMED, Family
-from tn2circ.leaves.basis import Basis
-from tn2circ.leaves.binomial import Binomials
-
-CLASSES = (Binomial, Fourier, Gaussian, Indicator, Polynomial, Spline, Table)
+from tn2circ.leaves import Indicator, Leaf, Table
+from tn2circ.leaves.base import Family
 
 
 class Tied:
@@ -39,17 +35,13 @@ def put_together(
     num_units: int, family: Family | None, parameters: Sequence[Tied], values: Tied | None
 ) -> Leaf:
     """Return a leaf of variable 0, which a train moves to its site."""
-    arrays = [parameter.values for parameter in parameters]
-    leaf: Any
-    if isinstance(family, Basis):
-        leaf = NAMED[family.name.lower()](0, values.values if values else family.num_units)  # type: ignore[arg-type]
-        leaf.family = family if leaf.num_states == family.num_units else None
-    elif isinstance(family, Binomials):
-        leaf = Binomial(0, family.num_states, logits=arrays[0] if arrays else None)
-    elif family:
-        leaf = Gaussian(0, *arrays)
+    arrays = [array.values for array in (*parameters, values) if array]
+    if len(parameters) != (count := family.num_parameters if family else 0):
+        raise ValueError(f"This leaf has {len(parameters)} parameters, but its kind has {count}.")
+    if family:
+        leaf = family.leaf(0, arrays)
     else:
-        leaf = Table(0, values.values) if values else Indicator(0, num_units)
+        leaf = Table(0, *arrays) if arrays else Indicator(0, num_units)
     if take_apart(leaf) != [num_units, family, list(parameters), values]:
         raise ValueError("The sizes, family and arrays of this leaf do not fit each other.")
     return leaf

@@ -15,6 +15,7 @@ from tn2circ.graph.expressions import Base
 from tn2circ.graph.lowering import Group, declare
 from tn2circ.graph.nodes import FIRST_HIDDEN, Add, Density, Einsum, Node, OneHot, Tabulated, Weight
 from tn2circ.layers import Array
+from tn2circ.leaves.table import Formula
 from tn2circ.limits import check_size
 from tn2circ.scaled import Labels
 
@@ -130,7 +131,8 @@ def _fits(node: Node, inputs: list[Any], stacks: Stacks) -> bool:
         return set(widths) == {op.num_units} and all([type(part) is Einsum for part in inputs])
     family = op.families[0] if isinstance(op, Density) else op.family
     return (
-        len(inputs) == family.num_parameters
+        isinstance(family, Formula) == isinstance(op, Tabulated)
+        and len(inputs) == family.num_parameters
         and all(are_parameters)
         and all([part.num_units == part.num_columns for part in inputs])
         and widths[:1] in ([], [family.num_units])

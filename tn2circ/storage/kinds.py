@@ -1,24 +1,23 @@
 """Every kind of object that a file may hold, under a name and with fields that never change.
 
 Files written by earlier releases must still open: to change a kind, add one with a new name.
+Families of leaves are kinds too, but describe themselves.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
 from tn2circ import leaves
-from tn2circ.arrays import as_count
 from tn2circ.circuit import Circuit, calculus, conjugate, integrate, multiply, square
 from tn2circ.circuit.exponential import Exponential
 from tn2circ.circuit.slopes import Logarithm
 from tn2circ.graph import expressions, nodes, powers
-from tn2circ.leaves.binomial import Binomials
-from tn2circ.leaves.fourier import Waves
-from tn2circ.leaves.gaussian import Normals
-from tn2circ.leaves.polynomial import Legendre
-from tn2circ.leaves.spline import BSplines
+from tn2circ.leaves.base import FAMILIES, NAMED, Family
+from tn2circ.leaves.table import Formula
 from tn2circ.models import Mixture, Monotone, Squared
 from tn2circ.models.model import Constrained, Model
 from tn2circ.networks import (
@@ -39,8 +38,6 @@ Integers = tuple[int, ...]
 Tensors = tuple[Tensor, ...]
 Names = tuple[Hashable, ...]
 Circuits = tuple[Circuit, ...]
-Domain = tuple[float, float]
-Curves = Normals | BSplines | Waves | Legendre
 Operation = nodes.Weight | nodes.OneHot | nodes.Density | nodes.Tabulated | nodes.Einsum | nodes.Add
 
 
@@ -62,16 +59,28 @@ class Kind(NamedTuple):
     growth: int = 1
 
 
-def describe(obj: Any) -> tuple[str, Sequence[Any]]:
-    """Return the name of an object's kind, and the values of its fields."""
+def kind_named(name: str) -> Kind | None:
+    return KINDS.get(name) or (_family_kind(FAMILIES[name]) if name in FAMILIES else None)
+
+
+@functools.cache
+def _family_kind(cls: type[Family]) -> Kind:
+    hints = get_type_hints(cls)
+    fields = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return Kind(cls, fields, lambda **values: cls(**values).checked())
+
+
+def describe(obj: Any) -> tuple[str, Kind, Sequence[Any]]:
+    """Return the name of an object's kind, that kind, and the values of its fields."""
     cls = type(obj.expression if type(obj) is Circuit else obj)
-    if (name := _NAMES.get(cls)) is None:
+    cls = leaves.Leaf if cls is leaves.Indicator or cls in NAMED.values() else cls
+    name = obj.name if isinstance(obj, Family) else _NAMES.get(cls, "")
+    if (kind := kind_named(name)) is None or kind.cls is not cls:
         raise TypeError(
-            f"Cannot save a {cls.__name__}, because files hold only tn2circ's own classes. "
-            "Save the circuits inside it, or its `state_dict()`."
+            f"Cannot save a {cls.__name__}, because files hold only tn2circ's own classes, and "
+            "families with a name of their own. Save the circuits inside it, or its `state_dict()`."
         )
-    kind = KINDS[name]
-    return name, kind.values(obj) if kind.values else [getattr(obj, k) for k in kind.fields]
+    return name, kind, kind.values(obj) if kind.values else [getattr(obj, k) for k in kind.fields]
 
 
 def _network_values(network: TensorNetwork) -> list[Any]:
@@ -117,7 +126,7 @@ KINDS = {
         leaves.Leaf,
         {
             "num_units": int,
-            "family": Curves | Binomials | None,
+            "family": Family | None,
             "parameters": tuple[features.Tied, ...],
             "values": features.Tied | None,
         },
@@ -125,30 +134,6 @@ KINDS = {
         features.take_apart,
     ),
     "Array": Kind(features.Tied, {"values": Tensor}),
-    # Families of leaves
-    "Gaussian": Kind(
-        Normals, {"num_units": int}, lambda num_units: Normals(as_count(num_units, "num_units"))
-    ),
-    "Binomial": Kind(
-        Binomials,
-        {"num_units": int, "num_states": int},
-        lambda **sizes: Binomials(**{k: as_count(size, k) for k, size in sizes.items()}),
-    ),
-    "Spline": Kind(
-        BSplines,
-        {"num_units": int, "domain": Domain, "degree": int},
-        lambda num_units, **options: leaves.Spline(0, num_units, **options).family,
-    ),
-    "Polynomial": Kind(
-        Legendre,
-        {"num_units": int, "domain": Domain},
-        lambda num_units, domain: leaves.Polynomial(0, num_units, domain).family,
-    ),
-    "Fourier": Kind(
-        Waves,
-        {"num_units": int, "domain": Domain, "num_periods": float, "has_constant": bool},
-        builders.fourier,
-    ),
     # The operations of nodes, which are checked with their graph
     "Weight": Kind(
         nodes.Weight,
@@ -159,11 +144,11 @@ KINDS = {
     "Indicator": Kind(nodes.OneHot, {"num_units": int}),
     "Continuous": Kind(
         nodes.Density,
-        {"family": Curves},
+        {"family": Family},
         lambda family: nodes.Density((family,)),
         lambda op: op.families,
     ),
-    "Tabulated": Kind(nodes.Tabulated, {"family": Binomials}),
+    "Tabulated": Kind(nodes.Tabulated, {"family": Formula}),
     "Einsum": Kind(
         nodes.Einsum,
         {
@@ -231,4 +216,4 @@ KINDS = {
         growth=2,
     ),
 }
-_NAMES = {kind.cls: name for name, kind in KINDS.items()} | dict.fromkeys(features.CLASSES, "Leaf")
+_NAMES = {kind.cls: name for name, kind in KINDS.items()}

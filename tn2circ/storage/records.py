@@ -16,7 +16,7 @@ from tn2circ.arrays import DTYPES, as_tensor, check_finite
 from tn2circ.errors import TooLargeError
 from tn2circ.graph.nodes import recurse
 from tn2circ.limits import check_size, collector_paused
-from tn2circ.storage.kinds import KINDS, Kind, Saved, describe
+from tn2circ.storage.kinds import Kind, Saved, describe, kind_named
 
 Record = dict[str, Any]
 Visit = Callable[[Any, Any], Any]  # what becomes of a tensor or an object, given it and its type
@@ -47,12 +47,12 @@ def encode(root: Any) -> tuple[list[Record], dict[str, np.ndarray]]:
         return name
 
     def add(obj: Any) -> Generator[Any, int, int]:
-        name, values = describe(obj)
+        name, kind, values = describe(obj)
         numbers = {}
-        for part in _parts(KINDS[name], values):
+        for part in _parts(kind, values):
             if part not in numbers:
                 numbers[part] = yield part
-        own = _fields(KINDS[name], values, lambda p, t: add_array(p) if t is Tensor else numbers[p])
+        own = _fields(kind, values, lambda p, t: add_array(p) if t is Tensor else numbers[p])
         records.append({"kind": name, **own})
         return len(records) - 1
 
@@ -101,9 +101,12 @@ def decode(records: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _kind(record: Record) -> Kind:
-    if not isinstance(name := record.get("kind"), str) or name not in KINDS:
-        raise ValueError(f"Its kind {reprlib.repr(name)} is unknown, perhaps from a newer tn2circ.")
-    return KINDS[name]
+    if not isinstance(name := record.get("kind"), str) or not (kind := kind_named(name)):
+        raise ValueError(
+            f"Its kind {reprlib.repr(name)} is unknown. Upgrade tn2circ, or if it is a family of "
+            "leaves from another module, import that first."
+        )
+    return kind
 
 
 def _values(kind: Kind, record: Record) -> list[Any]:

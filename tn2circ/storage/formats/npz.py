@@ -12,8 +12,15 @@ from tn2circ.arrays import check_finite
 from tn2circ.interop.exports import arrays_and_rest
 from tn2circ.limits import check_size
 from tn2circ.networks import PurifiedTrain, TensorRing, TensorTrain
+from tn2circ.storage.atomic import PathLike
 
 Chain = TensorTrain | TensorRing | PurifiedTrain
+
+DESCRIPTION, SUFFIXES, OPTIONS = ".npz archives of cores", (".npz",), ("layout",)
+
+
+def matches(head: bytes) -> bool:
+    return head.startswith((b"PK\x03\x04", b"PK\x05\x06"))  # a zip file, or an empty one
 
 
 def write(chain: Any, stream: BinaryIO) -> None:
@@ -33,21 +40,29 @@ def write(chain: Any, stream: BinaryIO) -> None:
     np.savez(stream, **arrays)
 
 
-def read(stream: BinaryIO, layout: str | None) -> Chain:
+def read(path: PathLike, layout: str | None = None) -> Chain:
     try:
-        with np.load(stream, allow_pickle=False) as archive:
-            check_size("This archive", [sum(entry.file_size for entry in archive.zip.filelist)], 1)
-            cores = [archive[name] for name in _in_order(set(archive.files) - {"log_scale"})]
-            log_scale = archive.get("log_scale", 0.0)
+        with zipfile.ZipFile(path) as archive:  # `np.load` searches all names for each array
+            check_size("This archive", [sum(entry.file_size for entry in archive.filelist)], 1)
+            entries = {e.filename.removesuffix(".npy"): e for e in archive.filelist}
+            scale = entries.pop("log_scale", None)
+            cores = [_array(archive, entries[name]) for name in _in_order(entries)]
+            log_scale: Any = _array(archive, scale) if scale else 0.0
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, OSError, RuntimeError) as error:
         raise ValueError(f"This archive is truncated or damaged: {error}") from error
-    if not all(isinstance(core, np.ndarray) and core.dtype.kind in "biufc" for core in cores):
-        raise ValueError("Its entries are not all arrays of numbers. Write it with numpy.savez.")
     layout = layout or ("lshr" if any(core.ndim == 4 for core in cores) else "lsr")
     if len(layout) == 4:
         return PurifiedTrain(cores, layout=layout, log_scale=log_scale)
     is_ring = cores[0].ndim == 3 == len(layout) and cores[0].shape[layout.find("l")] > 1
     return (TensorRing if is_ring else TensorTrain)(cores, layout=layout, log_scale=log_scale)
+
+
+def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(entry) as stream:
+        array = np.lib.format.read_array(stream, allow_pickle=False)
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"{entry.filename} holds {array.dtype}, but a core holds numbers.")
+    return array
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
