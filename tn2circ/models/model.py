@@ -1,5 +1,6 @@
 """The queries that every model answers."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -185,11 +186,7 @@ class Model(nn.Module):
 
         They come from the same two passes as `marginals`.
         """
-
-        def query(evidence: Evidence) -> list[Tensor]:
-            result = probabilities.posteriors(self.masses, evidence)
-            return [result.means, result.variances]
-
+        query = functools.partial(probabilities.moments, self.masses)
         means, variances = self._answer(query, x, observed, weights, self._table_size)
         return means, variances
 

@@ -96,25 +96,35 @@ def log_table(masses: Masses, evidence: Evidence, variables: list[int]) -> Tenso
 
 
 def posteriors(masses: Masses, evidence: Evidence) -> Posteriors:
-    """Return every variable's posterior table and moments."""
+    """Return every discrete variable's posterior table, and the moments of the others."""
     circuit, values = masses.circuit, evidence.values.detach().double()
     with computing_on(circuit.device):
         result = masses.posteriors(evidence)
     counts, is_known = circuit.columns.states(values.device), ~values.isnan()
-    states = torch.arange(result.probabilities.shape[2], device=values.device, dtype=values.dtype)
     is_discrete, tables = counts > 0, result.probabilities
     # Shares that are far from summing to 1 show a mass that was only rounding.
     is_noise = (~((tables.sum(2) - 1).abs() < 0.5) & is_discrete & ~is_known).any(1)
     masses.check_possible(evidence, (~is_noise).double().log())
     tables.clamp_(min=0)  # rounding may leave a zero slightly negative
-    tables /= tables.sum(2, keepdim=True).clamp_(min=0.5)
-    tables.masked_fill_(is_known[..., None], 0)
-    tables.masked_fill_((values[..., None] == states) & is_discrete[:, None], 1)
-    means = (tables @ states).where(is_discrete, result.means)
-    spreads = (tables * (states - means[..., None]).square()).sum(2)
-    result.variances = spreads.where(is_discrete, result.variances).clamp(min=0) * ~is_known
-    result.means = values.where(is_known, means)
+    tables /= (
+        tables.sum(2, keepdim=True).clamp_(min=0.5).masked_fill_(is_known[..., None], math.inf)
+    )
+    if tables.shape[2]:
+        is_state = (is_known & is_discrete)[..., None]
+        tables.scatter_add_(2, values[..., None].where(is_state, 0).long(), is_state.double())
     return result
+
+
+def moments(masses: Masses, evidence: Evidence) -> list[Tensor]:
+    """Return every variable's posterior mean and variance."""
+    result, values = posteriors(masses, evidence), evidence.values.detach().double()
+    tables, is_known = result.probabilities, ~values.isnan()
+    states = torch.arange(tables.shape[2], device=values.device, dtype=values.dtype)
+    is_discrete = masses.circuit.columns.states(values.device) > 0
+    means = (tables @ states).where(is_discrete, result.means)
+    spreads = (states - means[..., None]).square_().mul_(tables).sum(2)
+    variances = spreads.where(is_discrete, result.variances).clamp(min=0) * ~is_known
+    return [values.where(is_known, means), variances]
 
 
 def read_box(circuit: Circuit, low: ArrayLike, high: ArrayLike) -> Tensor:

@@ -60,18 +60,30 @@ def scale(tensor: Tensor, factor: Tensor) -> Tensor:
 def safe_dtype(tensors: Sequence[Tensor], log2_factor: float = 0.0) -> torch.dtype | None:
     """Return the tensors' dtype, or its double, if no contraction of them can leave its range."""
     low = high = abs(log2_factor)
-    for tensor in tensors:
-        least, top = log2_range(tensor)
+    for tensor, (least, top) in zip(tensors, _log2_ranges(tensors), strict=True):
         low, high = low - min(least, 0), high + max(top, 0) + math.log2(tensor.numel())
     dtypes = tensors[0].dtype, double(tensors[0].dtype)
     return next((d for d in dtypes if max(low, high) < -float_format(d).min_exponent), None)
 
 
+def _log2_ranges(tensors: Sequence[Tensor]) -> list[Sequence[float]]:
+    """Return each tensor's `log2_range`, with one wait for an accelerator."""
+    if tensors[0].is_cpu:
+        return list(map(log2_range, tensors))
+    bounds = [
+        torch.stack([sizes.masked_fill(sizes == 0, math.inf).amin(), sizes.amax()]).double()
+        for sizes in map(sizes_of, tensors)
+    ]
+    return torch.stack(bounds).log2().nan_to_num(posinf=0, neginf=0).tolist()
+
+
 def log2_range(tensor: Tensor) -> tuple[float, float]:
     """Return log2 of the smallest and of the largest non-zero size; (0, 0) if there is none."""
+    if not tensor.is_cpu and tensor.numel():
+        least, top = _log2_ranges([tensor])[0]
+        return least, top
     least, top = math.inf, 0.0
-    # On the CPU, pieces that stay in the cache need no fresh memory.
-    for piece in tensor.reshape(-1).split(2**19 if tensor.is_cpu else max(1, tensor.numel())):
+    for piece in tensor.reshape(-1).split(2**19):  # pieces in the cache need no fresh memory
         sizes = sizes_of(piece)
         low, high = torch.stack(sizes.aminmax()).tolist() if len(sizes) else (0, 0)
         if high:

@@ -77,8 +77,8 @@ class Pairing:
             return (a * b).reshape(folds, -1, self.num_units)
         left, right = self.matrices(a, b, sum_rows)
         if self._is_transposed and (sum_rows or a.shape[1] == b.shape[1]):  # BLAS does it for free
-            return right.mT.bmm(left.mT).view(folds, -1, self.num_units)
-        return self.restore(left.bmm(right), folds, b.shape[1] == 1)
+            return _bmm(right.mT, left.mT).view(folds, -1, self.num_units)
+        return self.restore(_bmm(left, right), folds, b.shape[1] == 1)
 
     def _size(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -87,6 +87,13 @@ class Pairing:
         order = tuple(label for group in groups for label in group)
         axes = None if order == labels else (0, 1, *(2 + labels.index(k) for k in order))
         return tuple(self.sizes[k] for k in labels), axes, tuple(map(self._size, groups))
+
+
+def _bmm(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a.bmm(b)`. torch is several times faster with a vector as a plain row on the left."""
+    if b.shape[2] == 1:
+        return b[:, :, 0].unsqueeze(1).bmm(a.mT).view(a.shape[0], -1, 1)
+    return (a[:, 0].unsqueeze(1) if a.shape[1] == 1 else a).bmm(b)
 
 
 def _roles(left: Labels, right: Labels, kept: Labels) -> tuple[Labels, Labels, Labels]:

@@ -1,6 +1,7 @@
 """From the output down, each sum picks one term: at random for a monotone circuit's
 samples, or the largest for a deterministic circuit's mode."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -43,6 +44,22 @@ class _Choice(NamedTuple):
         return torch.searchsorted(self.thresholds, target, right=True) - units * self.num_terms
 
 
+class _Weights:
+    """A sum's log weights, (unit, term), which nodes with tied weights share."""
+
+    def __init__(self, logs: Tensor) -> None:
+        self.logs = logs
+
+    @functools.cached_property
+    def totals(self) -> dict[bool, Tensor]:
+        """Each unit's sum over its terms, and (True) its largest."""
+        return {False: self.logs.logsumexp(1), True: self.logs.amax(1)}
+
+    @functools.cached_property
+    def choice(self) -> _Choice:
+        return _Choice.of(self.logs)
+
+
 class _Masses(NamedTuple):
     """Each node's log mass (row or 1, unit), and the choices of those that all rows share."""
 
@@ -60,21 +77,33 @@ class Ancestry:
         self._power = power
         self._prior: _Masses | None = None  # the masses without evidence
         self._terms: dict[int, Terms] = {}
-        self._log_weights: dict[int, Tensor] = {}  # (unit, term)
+        self._weights: dict[int, _Weights] = {}
         self._integrands: dict[int, Integrand] = {}
+        self._tables: dict[int, int] = {}  # the variable of each sum over one indicator alone
+        tied: dict[tuple, _Weights] = {}
         for number in self._nodes:
-            if isinstance(graph[number].op, Density):
-                op, inputs, _ = graph[number]
+            op, inputs, _ = graph[number]
+            if isinstance(op, Density):
                 self._integrands[number] = integrand_of(
                     op.families, [graph[k] for k in inputs], snapshot
                 )
-            elif isinstance(graph[number].op, Einsum):
+            elif isinstance(op, Einsum):
                 terms = spell_out(graph, scopes, number, value, snapshot)
                 self._terms[number] = terms._replace(weight=None)
-                if terms.weight is not None:
-                    self._log_weights[number] = power * lift(terms.weight).log_abs().T.contiguous()
+                if terms.weight is None:
+                    continue
+                if (key := (op, *[None if scopes[k] else graph[k] for k in inputs])) not in tied:
+                    tied[key] = _Weights(power * lift(terms.weight).log_abs().T.contiguous())
+                self._weights[number], leaf = tied[key], graph[terms.factors[0].node]
+                if len(terms.factors) == 1 and isinstance(leaf.op, OneHot) and leaf.index >= 0:
+                    self._tables[number] = leaf.index
         self._row_bytes = 8 * sum(graph[number].op.num_units for number in self._nodes)
         self._widest = max((terms.num_terms for terms in self._terms.values()), default=1)
+        # Tables need no mass for each state of their indicators, unless the evidence is soft.
+        read = {k for n in self._nodes if n not in self._tables for k in graph[n].inputs}
+        self._beside_tables = [
+            k for k in self._nodes if k in read or graph[k].inputs or k == self._nodes[-1]
+        ]
 
     def fill(self, samples: Tensor, given: Observations, generator: torch.Generator | None) -> None:
         """Complete `samples`, (draw, row, variable), by draws given each row's evidence."""
@@ -111,9 +140,14 @@ class Ancestry:
 
     def _ascend(self, given: Observations, maximises: bool) -> _Masses:
         logs: dict[int, Tensor] = {}
-        for number in self._nodes:
+        is_soft = given.pattern.evidence.width > 0
+        for number in self._nodes if is_soft else self._beside_tables:
             op, _, variable = self._graph[number]
-            if isinstance(op, OneHot):
+            if number in self._tables and not is_soft:
+                x, weights = given.values(self._tables[number]), self._weights[number]
+                at_states = weights.logs.index_select(1, x.nan_to_num().long()).T
+                logs[number] = weights.totals[maximises].where(x.isnan()[:, None], at_states)
+            elif isinstance(op, OneHot):
                 logs[number] = given.log_weights(variable, op.num_units)
             elif isinstance(op, Density):
                 x, integrand = given.values(variable)[None, :, None], self._integrands[number]
@@ -122,10 +156,12 @@ class Ancestry:
             elif isinstance(op, Add):
                 options = self._options(number, logs)
                 logs[number] = options.amax(2) if maximises else options.logsumexp(2)
-            elif (log_weights := self._log_weights.get(number)) is None:
+            elif number not in self._weights:
                 logs[number] = self._options(number, logs)
             else:
-                logs[number] = _reduce(self._options(number, logs), log_weights, maximises)
+                logs[number] = _reduce(
+                    self._options(number, logs), self._weights[number].logs, maximises
+                )
         return _Masses(logs, {})
 
     def _options(self, number: int, logs: dict[int, Tensor]) -> Tensor:
@@ -148,7 +184,18 @@ class Ancestry:
         visits: Visits | None = None,
     ) -> None:
         def choose(number: int, rows: Tensor, units: Tensor) -> Tensor:
-            is_shared, log_weights = len(masses.logs[number]) == 1, self._log_weights.get(number)
+            is_shared, weights = len(masses.logs[number]) == 1, self._weights.get(number)
+            if weights and number in self._tables and not given.pattern.evidence.width:
+                picks = (
+                    weights.logs.argmax(1)[units]
+                    if maximises
+                    else weights.choice.draw(units, generator)
+                )
+                if self._tables[number] in given.pattern.integrated:
+                    return picks
+                known = given.x[rows, self._tables[number]]
+                return picks.where(known.isnan(), known.long())
+            log_weights = weights.logs if weights else None
             if number not in masses.choices:
                 options = self._options(number, masses.logs)
                 if maximises or not is_shared:
@@ -192,7 +239,7 @@ class Ancestry:
                             (draws[chosen], rows[chosen], units[chosen])
                         )
             elif isinstance(op, Einsum):
-                picks = choose(number, rows, units) if number in self._log_weights else units
+                picks = choose(number, rows, units) if number in self._weights else units
                 for factor in (terms := self._terms[number]).factors:
                     visits.setdefault(factor.node, []).append(
                         (draws, rows, terms.units(factor, picks))
