@@ -16,7 +16,7 @@ from tn2circ.scaled import UnitScaled
 from tn2circ.scaled.per_unit import finite
 
 _CACHE_BYTES = 2**20  # what a thread's rows may fill
-_MAX_GRADIENT_ROWS = 256
+_MIN_ROWS = 256  # that walk together, however little of the cache is theirs
 _FAR = -ZERO_EXPONENT // 3  # an adjoint beyond this exponent overflows or vanishes anyway
 
 
@@ -55,7 +55,7 @@ def real_values(chain: PackedChain, x: Tensor, num_sites: int) -> UnitScaled:
     def solve_all(count: int, redone: Array | None) -> Array:
         is_exact = redone is not None
         workers = threads.num_workers(count * chain.row_work * (8 if is_exact else 1))
-        max_rows = max(256, _CACHE_BYTES // (chain.stride * chain.dtype.itemsize))
+        max_rows = max(_MIN_ROWS, _CACHE_BYTES // (chain.stride * chain.dtype.itemsize))
         num_parts = len(chunks(count, 4 * num_sites * workers, max_rows))
         parts = split_evenly(count, min(count, -(-num_parts // workers) * workers))
         rows: list[Any] = parts if redone is None else [redone[part] for part in parts]
@@ -99,9 +99,10 @@ def add_value_gradients(
 
     rows = np.arange(len(x))
     row_bytes = 2 * len(chain.sites) * chain.stride * chain.dtype.itemsize
-    redo = [add(rows[part], False) for part in chunks(len(x), row_bytes, _MAX_GRADIENT_ROWS)]
+    max_rows = max(_MIN_ROWS, 2 * _CACHE_BYTES // row_bytes)  # a short chain is bound by calls
+    redo = [add(rows[part], False) for part in chunks(len(x), row_bytes, max_rows)]
     rows = np.concatenate(redo)
-    for part in chunks(len(rows), 2 * row_bytes, _MAX_GRADIENT_ROWS):
+    for part in chunks(len(rows), 2 * row_bytes, max_rows):
         add(rows[part], True)
 
 
