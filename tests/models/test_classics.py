@@ -75,3 +75,17 @@ def test_gaussian_mixtures_have_their_textbook_densities():
 def test_bad_arguments_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(("shift", "spread"), [(0, 1), (1e5, 1), (0, 500), (0, 1e7)])
+def test_a_mixture_in_single_precision_is_right_wherever_its_means_lie(shift, spread):
+    means, stds = shift + spread * torch.randn(5, 7), torch.rand(5, 7) + 0.5
+    model = t2c.gaussian_mixture(torch.ones(5), means, stds)
+    x, results = means + torch.randn(5, 7), []
+    for dtype in (torch.float32, torch.float64):
+        points = x.to(dtype, copy=True).requires_grad_()
+        log_probs = model.to(dtype).log_prob(points)
+        inputs = [points, model.circuit.store.leaf_parameters]
+        results.append([log_probs.detach(), *torch.autograd.grad(log_probs.sum(), inputs)])
+    for single, double in zip(*results, strict=True):
+        assert_near(single, double, torch.float32)

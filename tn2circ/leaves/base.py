@@ -176,6 +176,10 @@ class Integrand(ABC):
     def curve(self, weights: Tensor) -> Curve:
         """Return the sums of one fold's units, normalised if `is_log`, by (row, unit) weights."""
 
+    def log_products(self, x: Tensor, count: int) -> Tensor | None:
+        """Return the sums of `at(x)` over each `count` folds in turn, if there is a faster way."""
+        return None
+
     def quantiles(self, units: Tensor, levels: Tensor) -> Tensor | None:
         """Return the quantiles of single units of one fold, if there is a formula."""
         return None

@@ -15,6 +15,7 @@ from tn2circ.leaves.basis import as_domain
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _FAR, _MAX_DEVIATIONS = 1e100, 8.3  # no float64 level lies further out
+_MAX_SQUARES = 2.0**24  # their rounding in float64 is still far below that of 1 in float32
 
 
 class NormalProduct(Integrand):
@@ -23,6 +24,22 @@ class NormalProduct(Integrand):
     def at(self, x: Tensor) -> Tensor:
         pairs = zip(self.parameters[::2], self.parameters[1::2], strict=True)
         return outer([log_normal(x, mean, std) for mean, std in pairs], is_log=True)
+
+    def log_products(self, x: Tensor, count: int) -> Tensor | None:
+        # Expanded, the squares are one matrix product. They cancel, so it is in double precision,
+        # and only for a model in single precision whose means are not too many stds apart.
+        if len(self.families) > 1 or self.dtype.to_real() != torch.float32 or not x.is_cpu:
+            return None
+        mean, std = (p[:, 0].double().unflatten(0, (-1, count)) for p in self.parameters)
+        centre, precision = mean.detach().mean(2, keepdim=True), std.pow(-2).expand_as(mean)
+        slope = (mean - centre) * precision  # (fold, variable, unit)
+        squares = (slope * (mean - centre)).sum(1, keepdim=True)
+        if not squares.max() < _MAX_SQUARES:
+            return None
+        offset = (precision.log().sum(1, keepdim=True) - squares) / 2 - count * LOG_SQRT_2PI
+        points = (x[..., 0].double().unflatten(0, (-1, count)) - centre).clamp(-_FAR, _FAR).mT
+        powers = torch.cat([points, points.square()], 2)
+        return offset.baddbmm(powers, torch.cat([slope, precision / -2], 1)).to(x.dtype)
 
     def integral(self, *ends: Tensor) -> Tensor:
         log_mass, mean, std = self.normals

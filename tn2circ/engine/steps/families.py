@@ -55,9 +55,8 @@ class Evaluate(Step):
         inputs, count = self._inputs(run), len(self.variables) // self.num_folds
         if not self.op.integrand.is_log:
             return run.tier.numbers.of_parameters(self._values(run, inputs), run.tier.dtype)
-        size = self.num_folds * len(run.x) * self.num_units
-        total = None
-        for part in chunks(count, 32 * size, _CACHED_VALUES // size):
+        size, total = self.num_folds * len(run.x) * self.num_units, self._joint(run, inputs)
+        for part in chunks(count, 32 * size, _CACHED_VALUES // size) if total is None else ():
             own = [t.unflatten(0, (-1, count))[:, part].flatten(0, 1) for t in inputs]
             logs = self._values(run, own).unflatten(0, (self.num_folds, -1))
             logs = logs.sum(1) if logs.shape[1] > 1 else logs[:, 0]
@@ -74,7 +73,8 @@ class Evaluate(Step):
             return ()
         count = len(self.variables) // self.num_folds
         numbers = torch.arange(len(self.variables), device=seeds.device).view(-1, count)
-        for part in chunks(count, 64 * seeds.numel()):
+        is_joint = self._joint(run, [*inputs[:-1], inputs[-1][:, :0]]) is not None
+        for part in chunks(count, 0 if is_joint else 64 * seeds.numel()):
             self._differentiate(run, inputs, numbers[:, part].flatten(), seeds)
         return ()
 
@@ -85,7 +85,9 @@ class Evaluate(Step):
             wanted = [
                 t.requires_grad_() for t in inputs[1 : 1 + len(self.parameters) + len(columns)]
             ]
-            values = self._values(run, inputs).unflatten(0, (self.num_folds, -1))
+            values = self._joint(run, inputs)
+            values = self._values(run, inputs) if values is None else values
+            values = values.unflatten(0, (self.num_folds, -1))
         if not values.requires_grad:  # the integral of one density is a constant
             return
         seeds = seeds.to(values.dtype)[:, None].expand(values.shape)
@@ -112,6 +114,12 @@ class Evaluate(Step):
     def _integrand(self, run: Run, inputs: list[Tensor]) -> Integrand:
         parameters = inputs[1 : 1 + len(self.parameters)]
         return self.op.integrand(self.op.families, parameters, inputs[0], run.snapshot.dtype)
+
+    def _joint(self, run: Run, inputs: list[Tensor]) -> Tensor | None:
+        """Return the logarithm of each fold's product, if the family has a short way to it."""
+        if (count := len(inputs[0]) // self.num_folds) == 1:
+            return None
+        return self._integrand(run, inputs).log_products(inputs[-1], count)
 
     def _values(self, run: Run, inputs: list[Tensor]) -> Tensor:
         integrand = self._integrand(run, inputs)
