@@ -1,4 +1,4 @@
-"""Energies and correlations of a train in float64, beside quimb. Neither side keeps any values."""
+"""Observables and entropies of a train in float64, beside quimb. Neither side keeps values."""
 
 import numpy as np
 import opt_einsum
@@ -78,7 +78,31 @@ def correlations(data, *, rank, sites=100):
     return Contest(lambda: physics.correlations(fresh(), z), baseline, agree)
 
 
+def local_expectations(data, *, rank, sites=100):
+    (fresh, ket), z = states(sites, rank), physics.pauli("Z", dtype=torch.float64)
+    terms = {(k,): z.numpy() for k in range(sites)}
+
+    def baseline():
+        values = ket.compute_local_expectation(terms, method="canonical", return_all=True)
+        return np.array([values[where] for where in terms])
+
+    return Contest(lambda: physics.local_expectations(fresh(), z), baseline, agree)
+
+
+def entropies(data, *, rank, sites=100):
+    fresh, ket = states(sites, rank)
+    ket = ket / ket.norm()
+
+    def baseline():
+        own, info = ket.copy(), {}  # it moves its centre from one cut to the next
+        return np.log(2) * np.array([own.entropy(cut, info=info) for cut in range(1, sites)])
+
+    return Contest(lambda: physics.entanglement_entropy(fresh()), baseline, agree)
+
+
 JOBS = [
+    job("all local expectations, 100 sites, rank 32, beside quimb", 2, local_expectations, rank=32),
+    job("entropies at all cuts, 100 sites, rank 32, beside quimb", 2, entropies, rank=32),
     job("energy, 100 sites, rank 32, beside quimb", 2, energy, rank=32),
     job("energy, 100 sites, rank 256, beside quimb", 1, energy, rank=256),
     job("all-pairs correlations, 100 sites, rank 32, beside quimb", 2, correlations, rank=32),

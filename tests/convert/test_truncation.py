@@ -106,6 +106,13 @@ def test_a_long_thin_unfolding_is_factored_in_blocks():
     assert_near(result.dense(), dense)
 
 
+def test_swept_cores_can_be_trained():
+    train = t2c.MPS(random_cores(SHAPE, RANKS))
+    for core in train.compress(1).cores + train.canonicalize(2).cores:
+        core.requires_grad_().square().sum().backward()
+        assert core.is_contiguous() and core.grad.equal(2 * core)
+
+
 def test_one_bond_is_truncated_optimally():
     matrix = torch.randn(5, 7, dtype=torch.float64)
     singular = torch.linalg.svdvals(matrix)

@@ -46,8 +46,8 @@ def test_a_locally_purified_density_operator():
     assert corner.item() == pytest.approx(0.03361914628, abs=1e-10)
 
 
-@pytest.mark.parametrize("prepare", [benchmarks.energy, benchmarks.correlations])
-def test_the_benchmarks_agree_with_quimb(prepare):
+@pytest.mark.parametrize("name", ["energy", "correlations", "local_expectations", "entropies"])
+def test_the_benchmarks_agree_with_quimb(name):
     pytest.importorskip("quimb")
-    contest = prepare(None, rank=3, sites=7)
+    contest = getattr(benchmarks, name)(None, rank=3, sites=7)
     contest.check(contest.ours(), contest.baseline())

@@ -104,7 +104,7 @@ def stored_cores(circuit: Circuit) -> list[Tensor] | None:
         return None
     weights = store.weights.abs() if store.reads_abs else store.weights
     # One view for each site of the flat tensor itself would make the backward pass quadratic.
-    parts = weights.split([math.prod(block.shape) for block in store.blocks])
+    parts = weights.split([math.prod(block.shape) * (block.flat == 0) for block in store.blocks])
 
     @functools.cache
     def cores(op: Weight, shape: tuple[int, ...]) -> tuple[Tensor, ...]:

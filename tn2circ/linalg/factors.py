@@ -99,7 +99,8 @@ def absorb(node: Node, factors: Sequence[Factor | None], axis: int) -> tuple[Fac
                 return _absorb_per_unit(lift(tensor), factors, axis)
             matrices[k], exponent = factor.matrix, exponent + factor.exponent
     matrix, shape = _multiply(tensor, matrices, axis)
-    sizes = torch.linalg.vecdot(matrix, matrix, dim=0).real.tolist()
+    squares = torch.linalg.vecdot(matrix, matrix, dim=0)
+    sizes = (squares.real if squares.is_complex() else squares).tolist()
     # If every column is of moderate size, nothing that counts has left the float range.
     if not (min(sizes) > _SMALLEST and (total := sum(sizes)) < 1 / _SMALLEST):
         return _absorb_per_unit(lift(tensor), factors, axis)

@@ -71,8 +71,12 @@ def _check_psd(matrix: Tensor, epsilon: float) -> None:
             f"{asymmetry[i, j].item():g}. Pass (A + A^H) / 2, which gives the same real part "
             "of k^T A k."
         )
-    eigenvalues = torch.linalg.eigvalsh(wide / 2 + wide.mH / 2)
-    if eigenvalues[0] < -_ROUNDING * len(wide) * epsilon * eigenvalues.abs().max():
+    wide, rounding = wide / 2 + wide.mH / 2, _ROUNDING * len(wide) * epsilon
+    shift = (rounding * wide.diagonal().abs().max()).expand(len(wide))
+    if not torch.linalg.cholesky_ex(wide + shift.diag()).info:  # much faster than eigenvalues
+        return
+    eigenvalues = torch.linalg.eigvalsh(wide)
+    if eigenvalues[0] < -rounding * eigenvalues.abs().max():
         raise ValueError(
             f"The matrix is not positive semi-definite: it has the eigenvalue "
             f"{eigenvalues[0].item():.6g}. Build it as B^H B, or set its negative eigenvalues to 0."

@@ -123,12 +123,13 @@ class TensorTrain(Cores):
         if not (center := as_count(center, "center", minimum=-n)) < n:
             raise ValueError(f"center is {center}. Give one of the sites 0 to {n - 1}.")
         center %= n
-        mirrored = [core.permute(2, 1, 0) for core in cores[:center:-1]]
-        nodes = _chain(cores[:center]) + _chain(mirrored, center)
-        children = (center - 1, -1, n - 2 if mirrored else -1)
-        nodes.append(linalg.Node(children, cores[center][..., None]))
-        (*sides, root), log_norm = linalg.canonical_form(nodes)
-        right = [core.permute(2, 1, 0) for core in reversed(sides[center:])]
+        with torch.inference_mode(cores[0].is_cpu):  # small cores are bound by call overhead
+            mirrored = [core.permute(2, 1, 0) for core in cores[:center:-1]]
+            nodes = _chain(cores[:center]) + _chain(mirrored, center)
+            children = (center - 1, -1, n - 2 if mirrored else -1)
+            nodes.append(linalg.Node(children, cores[center][..., None]))
+            (*sides, root), log_norm = linalg.canonical_form(nodes)
+            right = [core.permute(2, 1, 0) for core in reversed(sides[center:])]
         cores = [*sides[:center], root[..., 0], *right]
         return swept_train(cores, self.log_scale + log_norm, self.dtype)
 
@@ -140,7 +141,9 @@ class TensorTrain(Cores):
         forces more. By default only redundant rank goes. It takes O(n d r^3) time.
         """
         truncation = linalg.Truncation(max_rank, tol, self.dtype, len(self.cores) - 1)
-        cores, log_norm = linalg.truncate(_chain(self.plain_cores("`compress`")), truncation.basis)
+        nodes = _chain(self.plain_cores("`compress`"))
+        with torch.inference_mode(self.cores[0].is_cpu):
+            cores, log_norm = linalg.truncate(nodes, truncation.basis)
         return swept_train(cores, self.log_scale + log_norm, self.dtype, truncation.error)
 
     @collector_paused()
@@ -186,8 +189,11 @@ def swept_train(
     cores: list[Tensor], log_scale: float, dtype: torch.dtype, error: float = 0.0
 ) -> TensorTrain:
     """Return the train of a sweep's cores, in the dtype of its source."""
-    train = TensorTrain.__new__(TensorTrain)  # they are new and finite, so need no copy or check
-    train.cores = [(core if core.dtype == dtype else core.to(dtype)).contiguous() for core in cores]
+    train = TensorTrain.__new__(TensorTrain)  # they are finite, so need no check
+    # A copy is an ordinary tensor, also of one from inference mode.
+    train.cores = [
+        core.to(dtype, copy=True, memory_format=torch.contiguous_format) for core in cores
+    ]
     train.log_scale, train.truncation_error = as_finite(log_scale, "The log of the norm"), error
     return train
 

@@ -14,6 +14,7 @@ from tn2circ.graph.weaving import centred, density_graph
 from tn2circ.limits import check_size
 from tn2circ.physics.operators import for_each_site, read_matrices
 from tn2circ.physics.states import (
+    FEWER,
     Place,
     State,
     constant,
@@ -76,7 +77,7 @@ def correlations(
     named = {"a": a} if b is None else {"a": a, "b": b}
     kinds = [read_matrices(for_each_site(named[k], chosen, k), chosen, state) for k in named]
     count = len(chosen) * len(kinds)
-    check_size("This table of correlations", [count, count], 64, "Choose fewer `sites`.")
+    check_size("This table of correlations", [count, count], 64, FEWER)
     stacks = [torch.stack(matrices) for matrices in zip(*kinds, strict=True)]
     singles, order, table = _pairs(state, chosen, stacks)
     table = table[:: len(kinds), len(kinds) - 1 :: len(kinds)]
