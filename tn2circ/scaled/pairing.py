@@ -38,6 +38,16 @@ class Pairing:
             self._regrouping(labels, *((label,) * (label in labels) for label in output))
             for labels in (left, right)
         ]
+        # The two commonest kinds need no regrouping, whose views cost more than a small product.
+        self._is_aligned = left == right == output
+        self._is_vector_times_matrix = left == summed and output == right_only and bool(summed)
+        # Vectors that lie across the memory would have to be copied before BLAS could read them.
+        self._sum_in_place = None
+        if batch and not right_only and left[: len(batch)] != batch:
+            spread = self._regrouping(right, *((label,) * (label in right) for label in left))
+            axes = [2 + left.index(label) for label in summed]
+            kept = tuple(label for label in left if label in output)
+            self._sum_in_place = spread, axes, self._regrouping(kept, output)
 
     @functools.cached_property
     def adjoints(self) -> tuple["Pairing", "Pairing"]:
@@ -72,9 +82,20 @@ class Pairing:
 
     def __call__(self, a: Tensor, b: Tensor, sum_rows: bool = False) -> Tensor:
         folds = a.shape[0]
+        if self._is_aligned and not sum_rows:
+            return a * b
+        if self._is_vector_times_matrix and not sum_rows and b.shape[1] == 1:
+            matrices = _reorder(b, *self._right[:2]).reshape(folds, self.num_terms, -1)
+            return _bmm(a, matrices)
         if self.num_terms == 1 and not sum_rows:
             a, b = self.broadcast(a, b)
+            if self._spreads[1][1] and b.numel() < a.shape[1] * folds * self.num_units:
+                b = b.contiguous()  # or the product would take its order, and be copied
             return (a * b).reshape(folds, -1, self.num_units)
+        if self._sum_in_place and not sum_rows:
+            spread, axes, result = self._sum_in_place
+            sums = (a.unflatten(2, self._left[0]) * _regroup(b, *spread).contiguous()).sum(axes)
+            return _regroup(sums.flatten(2), *result)
         left, right = self.matrices(a, b, sum_rows)
         if self._is_transposed and (sum_rows or a.shape[1] == b.shape[1]):  # BLAS does it for free
             return _bmm(right.mT, left.mT).view(folds, -1, self.num_units)
@@ -93,7 +114,7 @@ def _bmm(a: Tensor, b: Tensor) -> Tensor:
     """Return `a.bmm(b)`. torch is several times faster with a vector as a plain row on the left."""
     if b.shape[2] == 1:
         return b[:, :, 0].unsqueeze(1).bmm(a.mT).view(a.shape[0], -1, 1)
-    return (a[:, 0].unsqueeze(1) if a.shape[1] == 1 else a).bmm(b)
+    return (a[:, 0].unsqueeze(1) if a.stride(1) < a.shape[2] and a.shape[1] == 1 else a).bmm(b)
 
 
 def _roles(left: Labels, right: Labels, kept: Labels) -> tuple[Labels, Labels, Labels]:

@@ -106,8 +106,11 @@ class Source(NamedTuple):
     is_conjugated: bool = False
 
     def read(self, run: Run, values: Sequence[Value]) -> Value:
-        parts = [take(values[piece.step], piece.folds).to(run.tier.dtype) for piece in self.pieces]
-        value = parts[0] if len(parts) == 1 else take(parts[0].cat(parts), self.order)
+        (step, folds, _), *others = self.pieces
+        value = (values[step] if folds is None else values[step][folds]).to(dtype := run.tier.dtype)
+        if others:
+            parts = [value, *[take(values[step], folds).to(dtype) for step, folds, _ in others]]
+            value = take(value.cat(parts), self.order)
         return value.conj() if self.is_conjugated else value
 
 
