@@ -24,6 +24,7 @@ from tn2circ.graph.nodes import (
     operands_of,
 )
 from tn2circ.graph.scopes import Scope, Scopes
+from tn2circ.limits import collector_paused
 from tn2circ.scaled import lift
 
 
@@ -51,6 +52,7 @@ class LayerInfo:
         return frozenset(k for k in scopes.variables(scope) if k >= 0)
 
 
+@collector_paused()
 def list_layers(expression: Expression, snapshot: Snapshot | None) -> list[LayerInfo]:
     """Return the layers, inputs first; without a snapshot, they list no parameters."""
     return _Lister(expression, snapshot).layers

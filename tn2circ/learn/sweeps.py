@@ -9,13 +9,12 @@ from torch import Tensor
 
 from tn2circ.arrays import as_count, random_normal
 from tn2circ.circuit import Circuit
+from tn2circ.convert.tensor_train import chain_circuit
 from tn2circ.engine.chain import chain_of
-from tn2circ.layers import Kronecker, Layer, Sum
 from tn2circ.learn.data import Batch, Data
 from tn2circ.learn.objective import Objective, trainable
 from tn2circ.learn.schedule import Schedule, as_amount
 from tn2circ.learn.trainer import Trainer
-from tn2circ.leaves import Indicator
 from tn2circ.limits import check_size
 from tn2circ.linalg import Truncation
 from tn2circ.models import Squared
@@ -208,11 +207,9 @@ class Sweep(Trainer):
         self.steps, self.good = state["steps"], self.current()
 
     def _circuit(self, cores: Sequence[Tensor]) -> Circuit:
-        cores, layers = TensorTrain(cores).compress(tol=self._tol).cores, list[Layer]()
-        for variable, core in zip(self._variables, cores, strict=True):
-            leaf, weight = Indicator(variable, core.shape[1]), core.flatten(0, 1).T
-            layers = [Sum(weight, Kronecker(*layers, leaf) if layers else leaf)]
-        return Circuit(layers[0]).to(self.model.circuit.device)
+        train = TensorTrain(cores).compress(tol=self._tol)
+        train.log_scale = 0.0  # its cores have norm 1
+        return chain_circuit(train, self._variables).to(self.model.circuit.device)
 
 
 def _read_chain(circuit: Circuit) -> tuple[list[int], list[Tensor]]:
