@@ -280,6 +280,8 @@ def test_a_peps_is_truncated_to_a_train():
         (lambda train: train.compress(tol=-1), "tol is -1"),
         (lambda train: t2c.to_tensor_train(t2c.to_cp(train), tol=math.nan), "tol must be"),
         (lambda train: train.canonicalize(3), "sites 0 to 2"),
+        (lambda train: train.random(6, 3), r"\[2\] \* 6"),
+        (lambda train: t2c.to_tensor_train(train.dense()), "from_dense"),
         (lambda train: train.from_dense(1.0), "axes"),
         (lambda train: train.from_dense([1, math.inf]), "holds inf"),
         (lambda _: compress(t2c.Circuit(Gaussian(0, [0], [1]))), "continuous"),

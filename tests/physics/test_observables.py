@@ -274,6 +274,7 @@ def test_monotone_weights_count_by_their_size():
         (lambda s: physics.expectation(s, ["Z"]), "must map single sites"),
         (lambda s: physics.expectation(s, {(0, 1): np.eye(4)}), "reduced_density_matrix"),
         (lambda s: physics.correlations(s, {0: "Z"}), r"no entry for the sites \{1, 2\}"),
+        (lambda s: physics.measure(s, 100), "a row for each shot"),
         (lambda s: physics.energy(s, heisenberg(4)), "4 cores, but the state has 3"),
         (lambda s: physics.energy(s, [heisenberg(3)[1]] * 3), "boundary vector"),
         (lambda s: physics.energy(s, [c.movedim(-1, 1) for c in heisenberg(3)]), "Permute"),

@@ -18,7 +18,7 @@ from tn2circ.scaled.floats import double
 # columns to project those rows on.
 Choose = Callable[[int, Tensor, list[int]], Tensor]
 
-_MIN_CHOLESKY_SIZE = 64  # columns, below which Householder's QR is as fast
+_MIN_CHOLESKY_SIZE = 64  # real columns, below which Householder's QR is as fast
 _MAX_AMPLIFICATION = 1e4  # of rounding, in the orthogonality of Q
 _MAX_NORM = 1e100  # whose square, and its inverse, are still far inside the float range
 
@@ -100,7 +100,8 @@ def split_dense(tensor: Tensor, truncation: Truncation) -> tuple[list[Tensor], f
 
 def _qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return Q and R, by Cholesky's faster route where that is accurate."""
-    if matrix.shape[0] >= matrix.shape[1] >= _MIN_CHOLESKY_SIZE and matrix.is_cpu:
+    rows, columns = matrix.shape
+    if rows >= columns >= _MIN_CHOLESKY_SIZE / (1 + matrix.is_complex()) and matrix.is_cpu:
         r, has_failed = torch.linalg.cholesky_ex(gram := matrix.mH @ matrix, upper=True)
         if not has_failed:
             inverse = torch.linalg.solve_triangular(r.mH, gram.diag().sqrt().diag(), upper=False)
