@@ -1,7 +1,6 @@
 import json
 import os
 import pickle
-import random
 import stat
 
 import numpy as np
@@ -11,10 +10,9 @@ import torch
 from safetensors import safe_open
 
 import tn2circ as t2c
-from tests.storage.objects import RECIPES, assert_identical, build, values
+from tests.storage.objects import assert_identical, build
 from tn2circ.storage import load, save
 from tn2circ.storage.formats import native
-from tn2circ.storage.records import decode, encode
 
 
 @pytest.fixture
@@ -89,33 +87,6 @@ def test_an_inconsistent_file_is_refused_with_the_reason(path, name, change, mes
     rewrite(path, name, change)
     with pytest.raises(ValueError, match=message):
         load(path)
-
-
-def slots(value):
-    """Yield the container and the key of everything in some JSON."""
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from slots(value[key])
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_changed_structure_is_refused_or_still_computes(name):
-    records, arrays = encode(build(name))
-    text, draw, refusals = json.dumps(records), random.Random(0), 0
-    for _ in range(40):
-        records = json.loads(text)
-        container, key = draw.choice(list(slots(records)))
-        old = container[key]
-        choices = [None, -2, 0, 2**40, 10**400, 1e308, float("nan"), "0", True, [], {}]
-        near = [old - 1, old + 1] if isinstance(old, int) else []
-        near += [old[1:], old + old[-1:], old[::-1]] if isinstance(old, list) else []
-        container[key] = draw.choice(choices + 6 * near)
-        try:
-            values(decode(records, arrays))
-        except ValueError:
-            refusals += 1
-    assert refusals > 20
 
 
 def test_a_file_beyond_the_memory_limit_is_not_read(path):

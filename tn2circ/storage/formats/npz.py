@@ -2,8 +2,8 @@
 
 import re
 import zipfile
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -41,15 +41,14 @@ def write(chain: Any, stream: BinaryIO) -> None:
 
 
 def read(path: PathLike, layout: str | None = None) -> Chain:
-    try:
-        with zipfile.ZipFile(path) as archive:  # `np.load` searches all names for each array
-            check_size("This archive", [sum(entry.file_size for entry in archive.filelist)], 1)
-            entries = {e.filename.removesuffix(".npy"): e for e in archive.filelist}
-            scale = entries.pop("log_scale", None)
-            cores = [_array(archive, entries[name]) for name in _in_order(entries)]
-            log_scale: Any = _array(archive, scale) if scale else 0.0
-    except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, OSError, RuntimeError) as error:
-        raise ValueError(f"This archive is truncated or damaged: {error}") from error
+    with _refusing_damage():
+        archive = zipfile.ZipFile(path)  # `np.load` would search all names for each array
+    with archive:
+        check_size("This archive", [sum(entry.file_size for entry in archive.filelist)], 1)
+        entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.filelist}
+        scale = entries.pop("log_scale", None)
+        cores = [_array(archive, entries[name]) for name in _in_order(entries)]
+        log_scale: Any = _array(archive, scale) if scale else 0.0
     layout = layout or ("lshr" if any(core.ndim == 4 for core in cores) else "lsr")
     if len(layout) == 4:
         return PurifiedTrain(cores, layout=layout, log_scale=log_scale)
@@ -57,11 +56,19 @@ def read(path: PathLike, layout: str | None = None) -> Chain:
     return (TensorRing if is_ring else TensorTrain)(cores, layout=layout, log_scale=log_scale)
 
 
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each decompressor, and numpy's parser, has errors of its own
+        raise ValueError(f"It is damaged, or not from numpy.savez: {error}") from error
+
+
 def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
-    with archive.open(entry) as stream:
+    with _refusing_damage(), archive.open(entry) as stream:
         array = np.lib.format.read_array(stream, allow_pickle=False)
-    if array.dtype.kind not in "biufc":
-        raise ValueError(f"{entry.filename} holds {array.dtype}, but a core holds numbers.")
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        raise ValueError(f"{entry.filename} holds {array.dtype}. Use numbers of up to 64 bits.")
     return array
 
 
