@@ -122,3 +122,23 @@ def test_a_purified_state_written_by_julia_has_its_known_values():
     model = t2c.Squared(from_itensor(DATA / "lpdo_4.h5"))
     assert_near(model.log_partition(), -11.50745403321)
     assert model.log_prob([0] * 4).exp().item() == pytest.approx(0.03361914628, abs=1e-10)
+
+
+@pytest.mark.parametrize("name", ["psi/length", "psi/MPS[2]", "psi/MPS[1]/inds/index_1/dim"])
+def test_a_huge_data_set_in_the_wrong_place_is_not_read(path, name):
+    with h5py.File(path, "w") as file:
+        write_chain(file, "psi", states.train().cores)
+        del file[name]
+        file.create_dataset(name, [2**40], float)
+    with pytest.raises(ValueError, match=r"not one value|damaged"):
+        from_itensor(path)
+
+
+def test_a_state_cannot_take_its_numbers_from_another_file(path):
+    (other := path.with_name("private")).write_bytes(bytes(range(16)))
+    with h5py.File(path, "w") as file:
+        storage = write_chain(file, "psi", [torch.ones(1, 2, 1)])["MPS[1]/storage"]
+        del storage["data"]
+        storage.create_dataset("data", [2], "i8", external=str(other))
+    with pytest.raises(ValueError, match="within this file"):
+        from_itensor(path)

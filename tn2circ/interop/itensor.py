@@ -13,6 +13,7 @@ from tn2circ.limits import check_size
 from tn2circ.networks import PurifiedTrain, TensorNetwork, TensorRing, TensorTrain
 
 _STATES = ("MPS", "LPDO{MPO}")
+_MAX_TEXT = 2**16
 
 Index = tuple[int, int, frozenset[str]]  # its id, prime level and tags, which all must match
 
@@ -30,7 +31,7 @@ def from_itensor(
         try:
             with h5py.File(stream, "r") as file:
                 return _read(_choose(file, group))
-        except (OSError, KeyError, AttributeError, RuntimeError) as error:
+        except (OSError, KeyError, AttributeError, RuntimeError, TypeError, OverflowError) as error:
             raise ValueError(f"This HDF5 file is damaged, or not ITensor's: {error}") from error
 
 
@@ -55,8 +56,8 @@ def _choose(file: Any, group: str | None) -> Any:
 def _read(state: Any) -> TensorTrain | TensorRing | PurifiedTrain | TensorNetwork:
     is_purified = _text(state.attrs["type"]) != "MPS"
     group, prefix = (state["X"], "MPO") if is_purified else (state, "MPS")
-    sites = [_describe(group[f"{prefix}[{k + 1}]"]) for k in range(int(group["length"][()]))]
-    check_size("This state", [sum(data.size for data, _ in sites)], 16)
+    sites = [_describe(group[f"{prefix}[{k + 1}]"]) for k in range(int(_scalar(group, "length")))]
+    check_size("This state", [sum(data.size for data, _ in sites)], 32)
     uses = Counter(index for _, sizes in sites for index in sizes)
     tensors, indices, variables = [], [], []
     for number, (data, sizes) in enumerate(sites):
@@ -88,18 +89,31 @@ def _read(state: Any) -> TensorTrain | TensorRing | PurifiedTrain | TensorNetwor
 
 def _describe(tensor: Any) -> tuple[Any, dict[Index, int]]:
     """Return a tensor's data set, still unread, and the size of each index."""
-    storage = tensor["storage" if "storage" in tensor else "store"]  # its older name
+    # "store" is its older name. Without `keys`, a data set in this place would be searched.
+    storage = tensor["storage" if "storage" in tensor.keys() else "store"]  # noqa: SIM118
     if not (kind := _text(storage.attrs["type"])).startswith("Dense"):
         raise ValueError(
             f"{tensor.name} has {kind} storage. Block-sparse and diagonal storage are not "
             "supported: write `dense(psi)` instead."
         )
     sizes = {}
-    for k in range(int(tensor["inds/length"][()])):
+    for k in range(int(_scalar(tensor, "inds/length"))):
         index = tensor[f"inds/index_{k + 1}"]
-        tags = frozenset(_text(index["tags/tags"][()]).split(","))
-        sizes[int(index["id"][()]), int(index["plev"][()]), tags] = int(index["dim"][()])
-    return storage["data"], sizes
+        tags = frozenset(_text(_scalar(index, "tags/tags")).split(","))
+        number, level, size = (int(_scalar(index, name)) for name in ("id", "plev", "dim"))
+        sizes[number, level, tags] = size
+    data = storage["data"]
+    if data.dtype.kind not in "iufc" or data.dtype.char in "gG" or data.external or data.is_virtual:
+        raise ValueError(f"{data.name} must hold numbers of up to 64 bits, within this file.")
+    return data, sizes
+
+
+def _scalar(group: Any, name: str) -> Any:
+    """Return one number or text. A small file can declare a data set of any size."""
+    data = group[name]
+    if data.size != 1 or data.nbytes > _MAX_TEXT or data.dtype.kind == "c" or data.external:
+        raise ValueError(f"{data.name} has shape {data.shape} of {data.dtype}, not one value.")
+    return np.ravel(data[()])[0]
 
 
 def _text(value: Any) -> str:
