@@ -1,24 +1,22 @@
 """Time each job through the public API beside its baseline: `python -m tests.benchmarks`."""
 
 import argparse
-import multiprocessing
-import resource
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 from tests.benchmarks import conversions, jobs, physics, reasoning, trees
-from tests.benchmarks.timing import medians, milliseconds, print_row, timed, verdict
+from tests.benchmarks.timing import (
+    in_new_process,
+    medians,
+    milliseconds,
+    peak_bytes,
+    print_row,
+    timed,
+    verdict,
+)
 
 JOBS = [job for subject in (jobs, trees, conversions, physics, reasoning) for job in subject.JOBS]
-
-
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
 
 
 def measure(number, data, seconds):
@@ -53,10 +51,8 @@ def main():
     print("|---|--:|--:|--:|--:|--:|--:|")
     from tests.benchmarks.__main__ import measure  # by a name that a new process can import
 
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for number in chosen:
-            print_row(pool.submit(measure, number, options.data, options.seconds).result())
+    for number in chosen:
+        print_row(in_new_process(measure, number, options.data, options.seconds))
 
 
 if __name__ == "__main__":

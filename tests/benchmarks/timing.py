@@ -1,7 +1,11 @@
-"""Two calls, timed side by side."""
+"""Calls, timed side by side."""
 
+import multiprocessing
+import resource
 import statistics
+import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -26,6 +30,16 @@ def medians(calls, seconds):
             while time.perf_counter() < stop:
                 own.append(timed(call)[0])
     return list(map(statistics.median, times))
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_bytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def milliseconds(seconds):

@@ -84,23 +84,24 @@ class StandIn(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.launches, self.waits, self.recording = 0, collections.Counter(), None
+        self._patches = []
 
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # or torch imports its compiler, and wraps every operation
 
     def __enter__(self):
-        self._patches = contextlib.ExitStack()
+        self._patches.append(patches := contextlib.ExitStack())
         for name in ("tensor", "as_tensor"):
-            self._patches.enter_context(mock.patch(f"torch.{name}", _via_cpu(getattr(torch, name))))
+            patches.enter_context(mock.patch(f"torch.{name}", _via_cpu(getattr(torch, name))))
         # `Module.to` would otherwise give a parameter the values, but not the class.
-        self._patches.enter_context(
+        patches.enter_context(
             mock.patch("torch.__future__._swap_module_params_on_conversion", True)
         )
         return super().__enter__()
 
     def __exit__(self, *details):
-        self._patches.close()
+        self._patches.pop().close()
         return super().__exit__(*details)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -112,6 +113,9 @@ class StandIn(TorchDispatchMode):
         target = kwargs.get("device") or (DEVICE if reads_device else CPU)
         if not reads_device and target.type == "cpu":
             return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and func._can_decompose():  # as autograd would
+            with self:
+                return func.decompose(*args, **kwargs)
         if _check(func, args, kwargs, tensors, target):
             self._wait(func)
         if self.recording is not None and not all(

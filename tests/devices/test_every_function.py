@@ -11,9 +11,20 @@ from tests.reference import assert_near
 
 # What each does next depends on a result: Newton's method, a search, an SVD or a layer's range.
 WAITING = {
-    *(f"{m}: {draw}" for m in CONTINUOUS if m != "gaussian" for draw in ("sample", "conditional sample")),
-    *(f"train: {job}" for job in ("mode", "compress", "from_dense", "entanglement_entropy", "sweep")),
-    *(f"tree: {job}" for job in ("to_tensor_train", "truncation", "to_tucker", "to_cp", "compress")),
+    *(
+        f"{m}: {draw}"
+        for m in CONTINUOUS
+        if m != "gaussian"
+        for draw in ("sample", "conditional sample")
+    ),
+    *(
+        f"train: {job}"
+        for job in ("mode", "compress", "from_dense", "entanglement_entropy", "sweep")
+    ),
+    *(
+        f"tree: {job}"
+        for job in ("to_tensor_train", "truncation", "to_tucker", "to_cp", "compress")
+    ),
 }
 QUICK = ("tree: ", "train: gradient", "train: sample", "train: energy", "psd: sample", "hmm: cond")
 
