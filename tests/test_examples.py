@@ -26,6 +26,7 @@ def numbers(text):
 
 
 def test_the_quickstart_agrees_with_tensornetwork(monkeypatch, capsys):
+    pytest.importorskip("tensornetwork")
     output = run_example("quickstart.py", monkeypatch, capsys, "--spins", "8", "--rank", "16")
     energy, _, log_z, *_, correlation, change = output.splitlines()
     assert numbers(energy)[-1] == pytest.approx(-3.374933, abs=1e-6)

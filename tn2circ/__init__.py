@@ -1,6 +1,9 @@
 """Tensor networks to tensorized circuits and back, with exact and fast squared evaluation."""
 
-from tn2circ import interop, layers, leaves, logic, physics, plot, queries, trees
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tn2circ import interop, layers, leaves, trees
 from tn2circ.circuit import (
     Circuit,
     add,
@@ -27,7 +30,6 @@ from tn2circ.convert import (
 )
 from tn2circ.engine.switches import gpu_kernels
 from tn2circ.errors import IntractableError, TooLargeError
-from tn2circ.learn import History, fit, fit_density
 from tn2circ.limits import memory_budget, memory_limit
 from tn2circ.models import (
     BornMachine,
@@ -49,7 +51,11 @@ from tn2circ.networks import (
     TensorTrain,
     Tucker,
 )
-from tn2circ.storage import load, save
+
+if TYPE_CHECKING:
+    from tn2circ import logic, physics, plot, queries
+    from tn2circ.learn import History, fit, fit_density
+    from tn2circ.storage import load, save
 
 __version__ = "0.1.0"
 
@@ -109,3 +115,23 @@ __all__ = [
     "to_tucker",
     "trees",
 ]
+
+# These are imported on first use, so that a small job starts sooner.
+_PACKAGES = ("logic", "physics", "plot", "queries")
+_HOMES = dict(History="learn", fit="learn", fit_density="learn", load="storage", save="storage")
+
+
+def _load(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"tn2circ.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"tn2circ.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'tn2circ' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # which would take any misspelt name for one of them
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
