@@ -22,15 +22,16 @@ def in_parts(
     device: torch.device,
     arrays: Sequence[tuple[Tensor | None, int]],
     result_size: int = 1,
+    work_size: int = 0,
 ) -> tuple[Tensor, ...]:
     """Return `query(*arrays)`, whose results have the batch axes, and then `result_size` entries.
 
-    Each array comes with the number of its axes after the batch. Only one part is on `device`
-    at a time, even if gradients are recorded.
+    Each array comes with the number of its axes after the batch, and a row may need `work_size`
+    entries on the way. Only one part is on `device` at a time, even if gradients are recorded.
     """
     given = [(array, axes) for array, axes in arrays if array is not None]
     sizes = [math.prod(t.shape[-axes:]) for t, axes in given]
-    row_bytes = _BYTES_PER_ENTRY * (sum(sizes) + 2 * result_size)
+    row_bytes = _BYTES_PER_ENTRY * (sum(sizes) + 2 * max(result_size, work_size))
     try:
         batch = broadcast("", *[t.shape[:-axes] for t, axes in given])
     except ValueError:  # the query says which

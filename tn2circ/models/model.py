@@ -16,12 +16,12 @@ from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.report import Report, describe
 from tn2circ.errors import IntractableError
-from tn2circ.graph.expressions import Conjugate, Integral, Product, Total
 from tn2circ.limits import check_size, computing_on, uncompiled
 from tn2circ.models import completions, probabilities
 from tn2circ.models.evidence import Evidence, read_evidence
 from tn2circ.models.masses import Masses, checked_total
 from tn2circ.models.search import MAX_WORK
+from tn2circ.models.signs import monotone_parts
 
 
 class Model(nn.Module):
@@ -138,7 +138,7 @@ class Model(nn.Module):
 
         ends = [(as_tensor(low, "low"), 1), (as_tensor(high, "high"), 1)]
         known = _optional(x=x, observed=observed, weights=weights)
-        return in_parts(query, self.circuit.device, [*ends, *known], self._table_size)[0]
+        return in_parts(query, self.circuit.device, [*ends, *known], work_size=self._table_size)[0]
 
     @uncompiled
     def marginal(
@@ -187,7 +187,8 @@ class Model(nn.Module):
         They come from the same two passes as `marginals`.
         """
         query = functools.partial(probabilities.moments, self.masses)
-        means, variances = self._answer(query, x, observed, weights, self._table_size)
+        sizes = 2 * self.circuit.columns.count, self._table_size
+        means, variances = self._answer(query, x, observed, weights, *sizes)
         return means, variances
 
     @uncompiled
@@ -302,7 +303,7 @@ class Model(nn.Module):
         x: ArrayLike,
         observed: ArrayLike,
         weights: ArrayLike,
-        result_size: int = 1,
+        *sizes: int,
     ) -> tuple[Tensor, ...]:
         """Return a query's results for each row of evidence, in the caller's batch shape."""
 
@@ -312,7 +313,7 @@ class Model(nn.Module):
 
         x = None if x is None else self.circuit.columns.shaped(x)
         known = _optional(x=x, observed=observed, weights=weights)
-        return in_parts(answer, self.circuit.device, known, result_size)
+        return in_parts(answer, self.circuit.device, known, *sizes)
 
     def _read(self, x: ArrayLike, observed: ArrayLike, weights: ArrayLike) -> Evidence:
         return read_evidence(self.circuit, x, observed, weights)
@@ -360,32 +361,6 @@ class Constrained(Model):
             part.keep_non_negative()
         super().__init__(masses)
         self._keep(model=model, constraint=constraint)
-
-
-def monotone_parts(circuit: Circuit, what: str, remedy: str) -> list[Circuit]:
-    """Return the checked parts of a function that are non-negative only by their weights."""
-    parts, pending = [], [circuit]
-    while pending:
-        part = pending.pop()
-        if type(part.expression) in (Product, Total, Integral, Conjugate) and part.num_outputs == 1:
-            pending += part.operands
-        elif not part.expression.is_mass:
-            check_monotone(part, what, remedy)
-            parts.append(part)
-    return parts
-
-
-def check_monotone(circuit: Circuit, what: str, remedy: str) -> None:
-    """Raise unless a circuit is one function, with nothing negative in it."""
-    if fault := circuit.monotonicity_fault:
-        raise ValueError(f"{what} needs real, non-negative weights, but {fault}. {remedy}")
-    if circuit.expression.hidden:
-        raise ValueError(f"{what} has no hidden legs, which are summed after squaring. {remedy}")
-    if circuit.num_outputs > 1:
-        raise ValueError(
-            f"{what} needs one output, but this circuit has {circuit.num_outputs}. "
-            "Put a Sum with one output on top."
-        )
 
 
 def circuit_of(source: Source, kind: type[Model]) -> Circuit:

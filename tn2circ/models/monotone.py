@@ -5,7 +5,8 @@ from tn2circ.convert.sources import Source
 from tn2circ.errors import IntractableError
 from tn2circ.graph.expressions import Mass
 from tn2circ.models.masses import Masses
-from tn2circ.models.model import Model, circuit_of, monotone_parts
+from tn2circ.models.model import Model, circuit_of
+from tn2circ.models.signs import monotone_parts
 
 
 class Monotone(Model):
