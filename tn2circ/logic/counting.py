@@ -7,7 +7,7 @@ from tn2circ.circuit import Circuit, integrate
 from tn2circ.engine.evaluate import evaluate
 from tn2circ.models.evidence import read_evidence
 from tn2circ.models.masses import Masses
-from tn2circ.models.model import check_monotone
+from tn2circ.models.signs import check_monotone
 
 
 def count(constraint: Circuit, weights: ArrayLike = None, *, log: bool = False) -> Tensor:

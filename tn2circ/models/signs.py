@@ -12,12 +12,12 @@ def monotone_parts(circuit: Circuit, what: str, remedy: str) -> list[Circuit]:
         if type(part.expression) in (Product, Total, Integral, Conjugate) and part.num_outputs == 1:
             pending += part.operands
         elif not part.expression.is_mass:
-            _check_monotone(part, what, remedy)
+            check_monotone(part, what, remedy)
             parts.append(part)
     return parts
 
 
-def _check_monotone(circuit: Circuit, what: str, remedy: str) -> None:
+def check_monotone(circuit: Circuit, what: str, remedy: str) -> None:
     """Raise unless a circuit is one function, with nothing negative in it."""
     if fault := circuit.monotonicity_fault:
         raise ValueError(f"{what} needs real, non-negative weights, but {fault}. {remedy}")
