@@ -94,3 +94,8 @@ def test_rows_are_answered_in_parts_and_named_by_their_own_number():
         x[77, 1] = 3
         with pytest.raises(ValueError, match="row 77 of x, variable 1 is 3"):
             circuit.slog(x)
+
+
+def test_a_circuit_without_columns_takes_rows_without_any():
+    constant = t2c.Circuit(t2c.layers.Contraction([(3.0, ())], (), {}))
+    assert constant(torch.zeros(2, 0)).tolist() == [3, 3]

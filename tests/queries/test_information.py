@@ -175,6 +175,7 @@ def test_long_chains_in_single_precision_match_closed_forms():
 def test_a_model_is_at_no_distance_from_a_rescaled_copy():
     cores = markov_cores([torch.rand(2 - (k == 0), 2).double() for k in range(100)])
     p, q = (t2c.Monotone(t2c.TensorTrain([core * k for core in cores])) for k in (1, 3))
+    assert all(0 <= queries.renyi_divergence(p, q, alpha) < 1e-12 for alpha in (0.5, 2, 3))
     assert queries.itakura_saito(p, q) == 0 and queries.squared_loss(p, q, log=True) == -math.inf
 
 

@@ -44,7 +44,7 @@ class Columns:
                 )
             return torch.empty(1, 0, device=device), torch.Size()
         x = self.shaped(x)  # it is checked where it is, so that rows on the host cost no wait
-        rows = self.check_values(x.reshape(-1, x.shape[-1]), x.shape[:-1])
+        rows = self.check_values(x.reshape(x.shape[:-1].numel(), x.shape[-1]), x.shape[:-1])
         return rows.to(device, non_blocking=rows.is_cpu), x.shape[:-1]
 
     def shaped(self, x: ArrayLike, name: str = "x") -> Tensor:

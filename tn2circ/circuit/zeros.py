@@ -7,7 +7,17 @@ from torch import Tensor
 
 from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression
-from tn2circ.graph.nodes import Add, Einsum, Identity, Ones, Power, Scale, Weight, has_variables
+from tn2circ.graph.nodes import (
+    Add,
+    Einsum,
+    Graph,
+    Identity,
+    Ones,
+    Power,
+    Scale,
+    Weight,
+    has_variables,
+)
 from tn2circ.graph.powers import SignedPower
 
 
@@ -52,13 +62,19 @@ def on_cpu(storage: Storage) -> Snapshot:
 
 def _may_cancel(expression: Expression, snapshot: Snapshot) -> bool:
     """Return whether a constant can become 0, or cease to be, while the weights' zeros stay."""
+    always, if_signed = expression.memo(_risks, lambda: _risks(expression.graph))
+    is_signed = (weights.is_complex() or (weights < 0).any() for weights in snapshot.weights)
+    return always or (if_signed and any(is_signed))
 
-    def computed() -> set[type]:
-        nodes = zip(graph := expression.graph, has_variables(graph), strict=True)
-        kinds = {type(node.op) for node, varies in nodes if not varies}
-        return kinds - {Weight, Ones, Identity, Scale, Power, SignedPower}
 
-    kinds = expression.memo(_may_cancel, computed)
-    if not kinds or kinds - {Einsum, Add}:
-        return bool(kinds)
-    return any(weights.is_complex() or (weights < 0).any() for weights in snapshot.weights)
+def _risks(graph: Graph) -> tuple[bool, bool]:
+    """Return whether a constant has zeros of its own, and whether one sums weights with signs."""
+    has_signs, kinds = list[bool](), set[tuple[type, bool]]()
+    for (op, inputs, _), varies in zip(graph, has_variables(graph), strict=True):
+        kind = type(op)
+        has_signs.append(
+            kind is Weight or (kind is not Power and any([has_signs[k] for k in inputs]))
+        )
+        if not varies and kind not in (Weight, Ones, Identity, Scale, Power, SignedPower):
+            kinds.add((kind, has_signs[-1]))
+    return any(kind not in (Einsum, Add) for kind, _ in kinds), any(sign for _, sign in kinds)

@@ -81,7 +81,7 @@ def infer_columns(parts: list[Tensor], num_states: Any) -> list[Column]:
 
 def _infer_column(values: np.ndarray, num_states: int | None) -> Column:
     """Return the column of some float64 values. It is continuous if `num_states` is 0."""
-    known = values[~np.isnan(values)]
+    known = np.sort(values[~np.isnan(values)])
     distinct, is_asked = np.unique(known), num_states is not None
     if num_states is None and ((distinct >= 0) & (distinct == distinct.round())).all():
         count = int(distinct.max(initial=1)) + 1
@@ -100,12 +100,12 @@ def _infer_column(values: np.ndarray, num_states: int | None) -> Column:
     known = known if len(known) else np.zeros(1)
     count = min(_MAX_BUMPS, max(_MIN_BUMPS, math.isqrt(len(known)) // 3))
     # By quantiles, so that an outlier does not set the scale of all other values.
-    low, centre, high = np.quantile(known, [0.16, 0.5, 0.84])
+    low, centre, high = _quantiles(known, np.array([0.16, 0.5, 0.84]))
     spread = (high - low) / 2 or np.abs(known - centre).mean() or 1e-3 * (abs(centre) or 1)
     known = ((known - centre) / spread).clip(-1e100, 1e100)
     # Half by rank and half by distance, so that both peaks and tails get their bumps.
     levels = (np.arange(_POINTS) + 0.5) / _POINTS
-    points = np.quantile(known, levels)
+    points = _quantiles(known, levels)
     distances = np.arcsinh(points)
     places = levels + (distances - distances[0]) / (np.ptp(distances) or 1)
     means = np.interp((np.arange(count) + 0.5) / count * places[-1], places, points)
@@ -123,3 +123,8 @@ def _infer_column(values: np.ndarray, num_states: int | None) -> Column:
     means = centre + spread * np.append(means, [0] * len(_TAILS))
     stds = spread * np.append(stds, np.multiply(_TAILS, [1, max(1, known.std())]))
     return Column(len(means), torch.from_numpy(means), torch.from_numpy(stds))
+
+
+def _quantiles(ascending: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Return `np.quantile` of sorted values, which that would partition again for each level."""
+    return np.interp(levels * (len(ascending) - 1), np.arange(len(ascending)), ascending)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tn2circ.arrays import as_tensor
+from tn2circ.circuit.batches import broadcast
 from tn2circ.learn.team import Team
 from tn2circ.limits import split_evenly
 from tn2circ.models.evidence import read_mask
@@ -174,7 +175,7 @@ def _read(source: Any, extras: Mapping[str, Any], place: str) -> Batch:
     for name, array in fields.items():
         if name in MASKS and "x" in fields:
             mask = read_mask(array, name, main)
-            fields[name] = array = mask.expand(torch.broadcast_shapes(mask.shape, main.shape))
+            fields[name] = array = mask.expand(broadcast(name, mask.shape, main.shape))
         if array.shape[:1] != main.shape[:1]:
             raise ValueError(
                 f"`{name}` has shape {tuple(array.shape)}, but {place} has {len(main)} rows. "

@@ -137,13 +137,14 @@ class Sweep(Trainer):
     ) -> Tensor:
         """Return the centre, (left, state, right) with norm 1, after steps of a fixed length."""
         # Rows are sorted by state, so that each meets only its own matrix.
-        counts = x.new_zeros(pair.shape[1]).index_add_(0, x, torch.ones_like(x)).tolist()
-        order = x.int().argsort(stable=True)
+        tally = x.new_zeros(pair.shape[1]).index_add_(0, x, torch.ones_like(x)).tolist()
+        states, order = [k for k, count in enumerate(tally) if count], x.int().argsort(stable=True)
+        counts = [tally[state] for state in states]
         left, right, shares = (rows.index_select(0, order) for rows in (left, right, shares))
         pair, work = pair.transpose(0, 1).contiguous(), torch.empty_like(right)
         pull, velocity = torch.zeros_like(pair), torch.zeros_like(pair)
-        parts = zip(left.split(counts), work.split(counts), pair, pull, strict=True)
-        groups = [part for part in parts if len(part[0])]
+        parts = zip(left.split(counts), work.split(counts), states, strict=True)
+        groups = [(rows, products, pair[state], pull[state]) for rows, products, state in parts]
         rate = self._lr * _LAST_RATE**clock.done
         for _ in range(self._num_descents):
             for rows, products, matrix, _ in groups:

@@ -73,7 +73,8 @@ def renyi_divergence(p: Model, q: Model, alpha: float) -> Tensor:
     sums = Integrals([p, q], _estimate(f"({alpha - 1:g} * ({_RATIO})).exp()", "the sum"))
     if (alpha > 1 and not sums.is_inside(P, Q)) or (alpha < 0 and not sums.is_inside(Q, P)):
         return sums.result(math.inf / (alpha - 1))
-    return sums.result(sums.log_sum({P: alpha, Q: 1 - alpha}) / (alpha - 1))
+    divergence = sums.log_sum({P: alpha, Q: 1 - alpha}) / (alpha - 1)
+    return sums.result(divergence.clamp(min=0) if alpha >= 0 else divergence)
 
 
 def mutual_information(p: Model, a: Iterable[int] | int, b: Iterable[int] | int) -> Tensor:
