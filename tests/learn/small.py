@@ -3,7 +3,7 @@
 import torch
 
 import tn2circ as t2c
-from tests.reference import random_cores
+from tests.reference import all_rows, naive_train, random_cores
 
 SHAPE = (2, 3, 2, 4)
 
@@ -12,8 +12,10 @@ def rows(count, seed=0):
     """Return draws of one fixed, far from uniform distribution."""
     with torch.random.fork_rng():
         torch.manual_seed(7)
-        truth = t2c.Squared(t2c.TensorTrain(random_cores(SHAPE, (2, 2, 2))))
-    return truth.sample(count, generator=torch.Generator().manual_seed(seed))
+        masses = naive_train(random_cores(SHAPE, (2, 2, 2))).square().flatten()
+    # Not by `sample`, whose stream may change: a real model's local optimum depends on the rows.
+    generator = torch.Generator().manual_seed(seed)
+    return all_rows(SHAPE)[masses.multinomial(count, replacement=True, generator=generator)]
 
 
 def model(method="adam", seed=0, dtype=torch.float64):
