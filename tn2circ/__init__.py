@@ -118,7 +118,13 @@ __all__ = [
 
 # These are imported on first use, so that a small job starts sooner.
 _PACKAGES = ("logic", "physics", "plot", "queries")
-_HOMES = dict(History="learn", fit="learn", fit_density="learn", load="storage", save="storage")
+_HOMES = {
+    "History": "learn",
+    "fit": "learn",
+    "fit_density": "learn",
+    "load": "storage",
+    "save": "storage",
+}
 
 
 def _load(name: str) -> Any:
