@@ -75,10 +75,14 @@ def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 def common_device(tensors: Iterable[Tensor]) -> torch.device:
     """Return the accelerator that some of `tensors` are on, or else the CPU."""
     devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"The arrays are on {names}. Move them to one device.")
+    check_one_device("arrays", devices)
     return devices.pop() if devices else torch.device("cpu")
+
+
+def check_one_device(what: str, devices: Iterable[torch.device]) -> None:
+    """Raise `ValueError` unless these devices are all the same."""
+    if len(names := sorted(set(map(str, devices)))) > 1:
+        raise ValueError(f"The {what} are on {' and '.join(names)}. Move them to one device.")
 
 
 def resolve_dtype(dtype: torch.dtype | None) -> torch.dtype:
