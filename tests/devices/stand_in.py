@@ -43,6 +43,9 @@ class DeviceTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def numpy(self, force=False):
+        return self.cpu().numpy(force=True) if force else super().numpy()
+
     def new_tensor(self, data, dtype=None):
         return torch.tensor(data, dtype=dtype or self.dtype, device=DEVICE)
 
