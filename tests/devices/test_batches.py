@@ -86,13 +86,35 @@ def test_data_follows_the_model_in_both_directions(gpu):
         assert_near(log_probs, expected)
 
 
-def test_parameters_on_two_devices_are_refused(gpu):
-    a, b = jobs.train(4).circuit, jobs.train(4).circuit
-    product = t2c.multiply(a, b)
-    b.to(gpu)
-    with pytest.raises(ValueError, match=r"on cpu and .* `.to\(device\)`"):
-        product([0] * 4)
-    assert product.to(gpu)([0] * 4).device == gpu
+PAIRS = {
+    "constrain": lambda p, q: p.constrain(q.mass).log_prob([0, 1, 1, 0]),
+    "multiply": lambda p, q: t2c.multiply(p.circuit, q.circuit)([0, 1, 1, 0]),
+}
+
+
+@pytest.mark.parametrize("moved", [0, 1])
+@pytest.mark.parametrize("name", PAIRS)
+def test_an_operand_on_the_cpu_joins_one_on_the_gpu(name, moved, gpu):
+    pair = torch.nn.ModuleList([jobs.markov(4), jobs.markov(4)])
+    expected = jobs.with_gradients(pair, PAIRS[name](*pair))
+    pair[moved].to(gpu)
+    found = jobs.with_gradients(pair, PAIRS[name](*pair))
+    assert found[0].device == gpu and pair[1 - moved].circuit.device.type == "cpu"
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_near(actual, wanted.detach())
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda p, q: t2c.Mixture([p, q]),
+        lambda p, q: t2c.physics.overlap(p.circuit, q.circuit),
+        t2c.queries.kl_divergence,
+    ],
+)
+def test_models_on_two_devices_are_refused(query, gpu):
+    with pytest.raises(ValueError, match=r"on cpu and .* one device"):
+        query(jobs.markov(3), jobs.markov(3).to(gpu))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs CUDA")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tn2circ.arrays import ArrayLike, as_finite, common_dtype
+from tn2circ.arrays import ArrayLike, as_finite, common_device, common_dtype
 from tn2circ.circuit.batches import in_parts
 from tn2circ.circuit.determinism import has_one_term
 from tn2circ.circuit.rows import Columns
@@ -125,7 +125,7 @@ class Circuit(nn.Module):
     @property
     def device(self) -> torch.device:
         """The device of its parameters, to which rows are moved."""
-        return self.storage.stores[0].weights.device
+        return common_device([store.weights for store in self.storage.stores])
 
     @property
     def layers(self) -> tuple[LayerInfo, ...]:

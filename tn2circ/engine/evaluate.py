@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import common_device
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.store import Snapshot, Storage
 from tn2circ.graph.expressions import Expression, Square
@@ -36,7 +37,9 @@ def evaluate(
             "of its own. Use `square(circuit)` or `Squared(circuit)`."
         )
     operands = [e.operand if _squares_afterwards(e) else e for e in expressions]
-    outputs = _Evaluate.apply(_Call(operands, storage, usual_exponent), x, *storage.flats)
+    flats = storage.flats
+    x = x.to(common_device(flats)) if len(storage.stores) > 1 else x
+    outputs = _Evaluate.apply(_Call(operands, storage, usual_exponent), x, *flats)
     values = map(UnitScaled, outputs[::2], outputs[1::2])
     return [
         value if operand is expression else (value * value.conj()).sum(1)[:, None]

@@ -90,12 +90,7 @@ class Snapshot:
         self.log_scales = [store.log_scale for store in stores]
         self._copies = [pool.empty_like(flat.detach()).copy_(flat.detach()) for flat in flats]
         self.dtype = common_dtype(flat.dtype for flat in flats)
-        self.device = flats[0].device
-        if len(devices := {str(flat.device) for flat in flats}) > 1:
-            raise ValueError(
-                f"The parts of this circuit are on {' and '.join(sorted(devices))}. "
-                "Move it to one device with `.to(device)`, which moves its operands too."
-            )
+        self.device = common_device(flats)  # a part on the CPU, such as a constraint, is moved
         if self.dtype not in DTYPES:
             raise TypeError(f"The circuit is in {self.dtype}. Use `.float()` or `.double()`.")
         self.flats = list(self._copies)
@@ -107,6 +102,7 @@ class Snapshot:
                 self.flats[k] = flat.real  # `.to(torch.complex128)` makes every parameter complex
             elif self._reads_abs[store]:
                 self.flats[k] = flat.abs()
+        self.flats = [flat.to(self.device) for flat in self.flats]
         self._memo: dict[object, Any] = {}
         self._owned = weakref.WeakKeyDictionary[object, dict[object, Any]]()
 
@@ -154,6 +150,7 @@ class Snapshot:
 
     def stored_gradients(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """Turn gradients of the values as they are read into those of the values as stored."""
+        gradients = [g.to(own.device) for g, own in zip(gradients, self._copies, strict=True)]
         return [
             (gradient * own.sgn()).masked_fill_(own == 0, 0)  # where it may be infinite
             if k % FLATS_PER_STORE == 0 and self._reads_abs[k // FLATS_PER_STORE]

@@ -115,7 +115,8 @@ class Adam(Trainer):
 
     def _clip(self, gradients: list[Tensor]) -> None:
         """A row near a zero of the amplitude has a huge gradient, which would stall Adam."""
-        norm = math.hypot(*torch.stack(list(map(torch.linalg.vector_norm, gradients))).tolist())
+        norms = [torch.linalg.vector_norm(g).to(self.objective.team.device) for g in gradients]
+        norm = math.hypot(*torch.stack(norms).tolist())
         usual = self.usual_norm[0].item() or norm
         if norm > (most := _MAX_NORM * usual):
             for gradient in gradients:

@@ -104,7 +104,7 @@ class Objective:
             found = tuple(map(torch.zeros_like, tensors))
         gradients = [gradient.resolve_conj().contiguous() for gradient in found]
         self.team.sum_(*gradients)
-        if not torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
+        if not torch.stack([g.sum().to(self.team.device) for g in gradients]).isfinite().all():
             raise NotFinite(
                 f"{when}, the gradient is not finite. Lower `lr`, or use double precision. "
                 "The model holds its last good parameters."

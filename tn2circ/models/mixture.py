@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tn2circ.arrays import ArrayLike, as_parameter, check_finite, common_device, common_dtype
+from tn2circ.arrays import ArrayLike, as_parameter, check_finite, check_one_device, common_dtype
 from tn2circ.circuit import Circuit, integrate
 from tn2circ.circuit.operators import product_of
 from tn2circ.engine.posteriors import Posteriors
@@ -40,7 +40,7 @@ class Mixture(Model):
         like = torch.empty(
             0,
             dtype=common_dtype(circuit.dtype for circuit in circuits).to_real(),
-            device=common_device(circuit.storage.flats[0] for circuit in circuits),
+            device=circuits[0].device,
         )
         shares = _shares(weights, len(models))
         if (shares[shares > 0] < torch.finfo(like.dtype).tiny).any():
@@ -189,6 +189,7 @@ def _checked_models(models: Iterable[Model]) -> list[Model]:
         )
     if not listed:
         raise ValueError("A Mixture needs at least one model.")
+    check_one_device("models", [model.circuit.device for model in listed])
     columns = [(model.circuit.scope, model.circuit.columns.count) for model in listed]
     for number, (scope, count) in enumerate(columns):
         if (scope, count) != columns[0]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tn2circ.arrays import common_dtype, upload
+from tn2circ.arrays import check_one_device, common_dtype, upload
 from tn2circ.circuit import Circuit
 from tn2circ.circuit.calculus import deterministic, find_deterministic, power
 from tn2circ.circuit.operators import derive
@@ -45,6 +45,7 @@ class Integrals:
         self, models: Sequence[Model], hint: str, variables: Sequence[int] | None = None
     ) -> None:
         check_models(*models)
+        check_one_device("models", [model.circuit.device for model in models])
         states = models[0].circuit.expression.num_states
         self._models, self._hint = models, hint
         self._variables = list(states if variables is None else variables)
