@@ -6,14 +6,17 @@ theirs in CPU memory, refuse what CUDA refuses, and count launches and waits for
 
 import collections
 import contextlib
+import math
 import traceback
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DEVICE, CPU = torch.device("meta"), torch.device("cpu")
 aten = torch.ops.aten
+_ORDERS = np.random.default_rng(0)
 
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.baddbmm_}
@@ -23,6 +26,7 @@ _WAITING = {
     *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.bincount),
     *(aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd, aten.linalg_lstsq),
 }
+_FILLING = {aten.masked_fill.Tensor, aten.masked_fill_.Tensor}  # they read their value on the host
 
 
 class DeviceTensor(torch.Tensor):
@@ -53,7 +57,11 @@ class DeviceTensor(torch.Tensor):
         return super().__getitem__(_without_lists(index))
 
     def __setitem__(self, index, value):
-        value = value if torch.is_tensor(value) else self.new_full((), value)
+        if not torch.is_tensor(value):
+            # With a tensor of indices, CUDA first copies the number from the host.
+            parts = tensors_in([_without_lists(index)])
+            is_copied = any(part.ndim and part.dtype != torch.bool for part in parts)
+            value = self.new_tensor(value) if is_copied else self.new_full((), value)
         super().__setitem__(_without_lists(index), value)
 
     def __repr__(self):
@@ -128,7 +136,7 @@ class StandIn(TorchDispatchMode):
         self.launches += not func.is_view and "empty" not in func.__name__
         if "device" in kwargs:
             kwargs["device"] = CPU
-        result = run(func, args, kwargs)
+        result = run(_like_cuda, (func, *args), kwargs)
         result = result if target.type == "cpu" else _on_device(result, tensors)
         if self.recording is not None and not func.is_view:
             self.recording.append((func, args, kwargs, result))
@@ -168,6 +176,29 @@ def run(func, args, kwargs):
         DeviceTensor.is_in_kernel = False
 
 
+def spoil(tensor):
+    is_number = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.fill_(math.nan if is_number else 117)
+
+
+def _like_cuda(func, *args, **kwargs):
+    """Differ from the CPU where CUDA may: rounding, the order of atomic sums, signs, strides."""
+    op = func.overloadpacket
+    is_division = op in (aten.div, aten.div_) and not kwargs and args[0].is_floating_point()
+    if is_division and not isinstance(args[1], DeviceTensor):
+        inverse = torch.as_tensor(args[1], dtype=args[0].dtype, device=CPU).reciprocal()
+        return (aten.mul if op is aten.div else aten.mul_).Tensor(args[0], inverse)
+    if op in (aten.index_add, aten.index_add_):
+        target, axis, index, terms = args
+        order = torch.from_numpy(_ORDERS.permutation(len(index)))
+        args = target, axis, index.index_select(0, order), terms.index_select(axis, order)
+    result = func(*args, **kwargs)
+    if op is aten._linalg_svd and result[0].ndim > 1:
+        result[0][..., ::2].neg_(), result[2][..., ::2, :].neg_()
+        return *result[:2], result[2].contiguous()
+    return spoil(result) if "empty" in func.__name__ else result
+
+
 def _check(func, args, kwargs, tensors, target):
     """Raise where CUDA would, and return whether the host would wait."""
     op, hosts = func.overloadpacket, [t for t in tensors if not isinstance(t, DeviceTensor)]
@@ -192,7 +223,7 @@ def _check(func, args, kwargs, tensors, target):
         raise RuntimeError(f"CUDA has no {func} for {args[0].dtype}.")
     is_unsized = func is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None
     is_slow_index = any(t.dtype == torch.bool or not isinstance(t, DeviceTensor) for t in indices)
-    return op in _WAITING or is_unsized or is_slow_index
+    return op in _WAITING or func in _FILLING or is_unsized or is_slow_index
 
 
 def _via_cpu(make):

@@ -15,11 +15,17 @@ from tn2circ.engine import replay
 
 
 class StandInGraph:
-    """Like a CUDA graph, it runs nothing on the host, and writes where the capture wrote."""
+    """Like a CUDA graph, it runs nothing on the host, and writes where the capture wrote.
+
+    A replay spoils what the last one in its memory pool has written.
+    """
+
+    def pool(self):
+        return self.written
 
     @contextlib.contextmanager
-    def capture(self, **options):
-        mode = _get_current_dispatch_mode()
+    def capture(self, pool=None, stream=None, **options):
+        mode, self.written = _get_current_dispatch_mode(), [] if pool is None else pool
         mode.recording = self.operations = []
         try:
             yield
@@ -27,10 +33,13 @@ class StandInGraph:
             mode.recording = None
 
     def replay(self):
+        while self.written:
+            stand_in.run(stand_in.spoil, (self.written.pop(),), {})
         for func, args, kwargs, result in self.operations:
             new = stand_in.tensors_in([stand_in.run(func, args, kwargs)])
             for target, values in zip(stand_in.tensors_in([result]), new, strict=True):
                 stand_in.run(torch.ops.aten.copy_.default, (target.data, values), {})
+                self.written.append(target.data)
 
 
 @pytest.fixture
