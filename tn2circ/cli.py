@@ -159,8 +159,11 @@ def _model(obj: Any, options: argparse.Namespace) -> Model:
 def _rows(path: str) -> np.ndarray:
     try:
         rows = np.lib.format.open_memmap(path, "r")  # which checks the shape against the length
-    except ValueError as error:
-        raise ValueError(f"{path} is no whole .npy file of numbers: {error}") from error
+    except OSError:
+        raise
+    except Exception as error:  # numpy's parser has errors of its own
+        remedy = "Write the rows with numpy.save"
+        raise ValueError(f"{path} is no whole .npy file of numbers: {error}. {remedy}.") from error
     check_size(f"The rows of {path}", rows.shape, rows.itemsize, "Split the file.")
     return np.array(rows)
 

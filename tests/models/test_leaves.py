@@ -173,6 +173,7 @@ def test_a_binomial_is_exact_far_out_in_its_tail():
         (lambda: Spline(0, 4, (1, 1)), "low < high"),
         (lambda: Polynomial(0, 4, (0, math.inf)), "finite"),
         (lambda: Polynomial(0, [1, 2]), "basis function, unit"),
+        (lambda: t2c.integrate(t2c.Circuit(Polynomial(0, 10**5)))(), "lower degree"),
         (lambda: Fourier(0, 3, period=0), "positive"),
         (lambda: Binomial(0, 3, [0.5, 1]), "chance 1"),
         (lambda: t2c.Monotone(t2c.Circuit(Polynomial(0, [[1], [1]]))), "change sign"),

@@ -61,7 +61,7 @@ def check_slope(world, module, logs, ratio, what):
     ratio, factors = [part[:, is_sound] for part in ratio], world.rng.normal(size=is_sound.sum())
     slopes = [(part[AHEAD] - part[BEHIND]) / (2 * STEP * part[VALUE]) for part in ratio]
     terms = sum(part[SLOPE_TERMS] * part[TERMS] / part[VALUE] ** 2 for part in ratio)
-    loss = logs[torch.from_numpy(is_sound)] @ torch.from_numpy(factors).to(logs.dtype)
+    loss = logs[torch.from_numpy(is_sound)] @ torch.from_numpy(factors).to(logs)
     parameters, slope = list(module.parameters()), 0
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -193,9 +193,9 @@ def check_marginals(world, model, evidence, rows, cells):
         assert_close(world, means, expected, 4 * masses[TERMS, :, 0] / masses[VALUE, :, 0], "mean")
 
 
-def check_samples(world, model, evidence, rows, cells, count=600):
-    rows, cells = rows[:2], cells[:, :2]
-    samples = model.sample(count, **evidence.select(rows))
+def check_samples(world, model, evidence, rows, cells):
+    rows, cells, count = rows[:2], cells[:, :2], world.num_samples
+    samples = model.sample(count, **evidence.select(rows)).cpu()
     every = [k for k in evidence.discrete if world.grid.sizes[k] > 1]
     variables = world.random.sample(every, len(every))
     while math.prod(world.grid.sizes[k] for k in variables) > count / 20:
@@ -206,9 +206,10 @@ def check_samples(world, model, evidence, rows, cells, count=600):
         if own[TERMS].sum() * world.eps > 1e-4 * own[VALUE].sum():
             continue
         shares = abs(own[VALUE]) / own[VALUE].sum()
-        if variables:
+        if every:
             terms = table_of(world, own[TERMS], every).reshape([world.grid.sizes[k] for k in every])
             assert terms[tuple(draws[:, every].long().numpy().T)].all(), "an impossible sample"
+        if variables:
             joint = torch.from_numpy(table_of(world, shares, variables).astype(float))
             joint = joint.view([world.grid.sizes[k] for k in variables])
             assert_fits(draws[:, variables].long(), joint, level=1e-8)
@@ -221,7 +222,7 @@ def check_samples(world, model, evidence, rows, cells, count=600):
 def check_modes(world, model, evidence, rows, cells):
     if len(evidence.discrete) < len(evidence.scope) or world.is_long or world.chance(0.5):
         return
-    best = model.mode(**evidence.select(rows)).numpy()
+    best = model.mode(**evidence.select(rows)).cpu().numpy()
     for own, row in zip(cells.swapaxes(0, 1), best, strict=True):
         is_found = (world.grid.states[:, evidence.scope] == row[evidence.scope]).all(1)
         found = own[VALUE, is_found].sum()

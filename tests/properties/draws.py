@@ -34,10 +34,10 @@ class Twin(NamedTuple):
 class World:
     """What the circuits of one case share."""
 
-    def __init__(self, seed, *, is_long=False, is_deterministic=False):
+    def __init__(self, seed, device, *, is_long=False, is_deterministic=False):
         torch.manual_seed(seed)
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
-        pick = self.pick
+        pick, self.device, self.steps = self.pick, device, []
         self.is_long, self.is_deterministic = is_long, is_deterministic
         self.is_positive = is_deterministic or self.chance(0.25)
         self.dtype = pick(*(DTYPES[:2] if self.is_positive else DTYPES))
@@ -98,7 +98,7 @@ class World:
         top = drawer.layer(tree, outputs)
         log_scale = self.pick(0, 0, 0.3, *[-500, 500] * (exact.WIDE_RANGE and not self.at_zeros))
         values = exact.evaluate(top, self.grid, self.hidden, self.at_zeros)
-        circuit = t2c.Circuit(top, log_scale=log_scale)
+        circuit = t2c.Circuit(top, log_scale=log_scale).to(self.device)
         return Twin(circuit, values * np.exp(np.longdouble(log_scale)))
 
     def _tree(self, variables):

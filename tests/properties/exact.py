@@ -21,7 +21,7 @@ WIDE_RANGE = np.finfo(np.longdouble).maxexp > 10_000
 
 
 def long(array):
-    array = array.numpy(force=True) if hasattr(array, "numpy") else np.asarray(array)
+    array = array.detach().cpu().numpy(force=True) if hasattr(array, "cpu") else np.asarray(array)
     return array.astype(np.clongdouble if np.iscomplexobj(array) else np.longdouble)
 
 

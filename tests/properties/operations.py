@@ -51,7 +51,7 @@ def integrate(world, a):
 
 
 def reload(world, a):
-    return a._replace(circuit=reloaded(a.circuit))
+    return a._replace(circuit=reloaded(a.circuit).to(world.device))
 
 
 def reloaded(obj, name="file.safetensors"):
@@ -62,7 +62,7 @@ def reloaded(obj, name="file.safetensors"):
 
 def duplicate(world, a):
     clone = world.pick(copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c)))
-    return a._replace(circuit=clone(a.circuit))
+    return a._replace(circuit=(clone if world.device.type == "cpu" else copy.deepcopy)(a.circuit))
 
 
 def convert(world, a):
@@ -86,7 +86,7 @@ def convert(world, a):
     if world.chance(0.3):
         is_chain = isinstance(result, t2c.TensorTrain | t2c.TensorRing)
         result = reloaded(result, "cores.npz" if is_chain and world.chance(0.5) else "file")
-    return Twin(t2c.to_circuit(result), values, has_slopes=False, degree=a.degree)
+    return Twin(t2c.to_circuit(result).to(world.device), values, has_slopes=False, degree=a.degree)
 
 
 OPERATIONS = [multiply, add, conjugate, square, integrate, reload, duplicate, convert, convert]

@@ -7,13 +7,16 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tn2circ as t2c
-from tests.properties import checks, operations
+from tests.properties import checks, operations, states
 from tests.properties.draws import Twin, World
 from tests.properties.exact import SLOPE_TERMS, TERMS, VALUE
+
+CPU = torch.device("cpu")
 
 
 def seeds(share):
@@ -22,9 +25,11 @@ def seeds(share):
 
 
 @contextlib.contextmanager
-def world_of(seed, **options):
-    world = World(seed, **options)
-    world.steps = [f"budget {(budget := world.pick(2**27, 2**27, 2**27, 2**21, 2**18))}"]
+def world_of(seed, device, **options):
+    world = World(seed, device, **options)
+    budget = world.pick(2**27, 2**27, 2**27, 2**21, 2**18, 2**14)
+    world.steps.append(f"budget {budget}")
+    world.num_samples = 600 if budget > 2**20 else 100
     try:
         with t2c.memory_budget(budget), np.errstate(all="ignore"):
             yield world
@@ -69,12 +74,12 @@ def check_models(world, twin):
             mass[TERMS] *= totals[0][TERMS] / totals[0][VALUE]
             twin = twin._replace(has_slopes=False)
     if world.chance(0.1):
-        model = operations.reloaded(model)
+        model = operations.reloaded(model).to(world.device)
     checks.check_model(world, model, mass, twin.has_slopes)
 
 
-def check_case(seed, is_long=False):
-    with world_of(seed, is_long=is_long) as world:
+def check_case(seed, device=CPU, is_long=False):
+    with world_of(seed, device, is_long=is_long) as world:
         twin = world.twin(world.pick(1, 1, 1, 2, 3), has_legs=True)
         for _ in range(world.pick(0, 0, 0, 1) if is_long else world.pick(0, 1, 1, 2, 3)):
             operation = world.pick(*operations.OPERATIONS)
@@ -83,11 +88,12 @@ def check_case(seed, is_long=False):
                 twin = operation(world, twin) or twin
         if not twin.circuit.expression.hidden:
             checks.check_values(world, twin)
-        check_models(world, twin)
+        if not (world.chance(0.3) and states.check_state(world, twin)):
+            check_models(world, twin)
 
 
-def check_calculus(seed):
-    with world_of(seed, is_deterministic=True) as world:
+def check_calculus(seed, device=CPU):
+    with world_of(seed, device, is_deterministic=True) as world:
         a, b = world.twin(), world.twin()
         assert a.circuit.is_deterministic
         name, alpha = world.pick("power", "quotient", "log"), world.pick(-1, 0.5, 1.5, 2)
@@ -116,6 +122,11 @@ def check_calculus(seed):
 @seeds(0.25)
 def test_small_circuits(route, seed):
     check_case(seed)
+
+
+@seeds(0.1)
+def test_on_a_gpu(gpu, seed):
+    check_case(seed, gpu)
 
 
 @seeds(0.1)

@@ -168,6 +168,7 @@ def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
 
 
 def test_another_librarys_object_is_saved_as_its_network(reloaded):
+    pytest.importorskip("tensornetwork")
     train = t2c.TensorTrain(random_cores([2, 3], 2))
     assert_identical(reloaded(t2c.interop.to_tensornetwork(train)), train)
 

@@ -245,12 +245,14 @@ def _breakpoints(families: tuple[Basis, ...]) -> list[np.ndarray]:
 
 
 def _gauss(count: int) -> tuple[np.ndarray, np.ndarray]:
+    check_size("The quadrature of these leaves", [count, count], 32, "Use a lower degree.")
     nodes, weights = np.polynomial.legendre.leggauss(count)
     return (nodes + 1) / 2, weights / 2
 
 
 def _chebyshev(degree: int) -> tuple[np.ndarray, np.ndarray]:
     """Return points in (0, 1), and the map from values there to series of integral and value."""
+    check_size("Drawing from these leaves", [degree, degree], 64, "Use a lower degree.")
     chebyshev = np.polynomial.chebyshev
     points = chebyshev.chebpts1(degree + 1)
     series = np.linalg.inv(chebyshev.chebvander(points, degree))
