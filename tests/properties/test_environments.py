@@ -23,7 +23,11 @@ from tn2circ.engine.kernels.vectors import kernel
 from tn2circ.limits import collector_paused
 
 
-@pytest.mark.parametrize("name", QUERIES)
+def quick_every(step, names):
+    return [pytest.param(k, marks=[pytest.mark.long] * (n % step > 0)) for n, k in enumerate(names)]
+
+
+@pytest.mark.parametrize("name", quick_every(3, QUERIES))
 def test_caches_from_inference_mode_serve_training_and_stay_out_of_copies(name):
     query = Query(name)
     with torch.inference_mode():
@@ -59,7 +63,7 @@ def answers(model, seed):
     return [x, loss, completions, model.marginals(x, observed), *gradients]
 
 
-@pytest.mark.parametrize("kind", ["long", "curves", "mixture", "markov"])
+@pytest.mark.parametrize("kind", quick_every(2, ["long", "curves", "mixture", "markov"]))
 def test_threads_share_a_model_whose_caches_are_cold(kind, request):
     model, barrier = queries.MODELS[kind](), threading.Barrier(3)
     twin, interval = copy.deepcopy(model), sys.getswitchinterval()

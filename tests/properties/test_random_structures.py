@@ -15,6 +15,7 @@ import tn2circ as t2c
 from tests.properties import checks, operations, states
 from tests.properties.draws import Twin, World
 from tests.properties.exact import SLOPE_TERMS, TERMS, VALUE
+from tn2circ.models import masses
 
 CPU = torch.device("cpu")
 
@@ -119,11 +120,14 @@ def check_calculus(seed, device=CPU):
             check_models(world, twin._replace(degree=2))
 
 
-@seeds(0.25)
-def test_small_circuits(route, seed):
+@seeds(0.2)
+def test_small_circuits(route, monkeypatch, seed):
+    if route != "short":  # which also stands for the one plan that serves every mask
+        monkeypatch.setattr(masses, "_PLANNING_WORK", 0)
     check_case(seed)
 
 
+@pytest.mark.long
 @seeds(0.1)
 def test_on_a_gpu(gpu, seed):
     check_case(seed, gpu)

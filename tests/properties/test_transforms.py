@@ -29,7 +29,7 @@ def test_derivatives_are_right_or_raise(name, request):
     assert (rise + fall).item() / 2 == near(expected[1])
     # All reach the engine by one function, so a quick run tries the rarer transforms on a few.
     is_thorough = name in ("log_prob", "entanglement_entropy", "reduced_density_matrix")
-    is_thorough |= request.config.getoption("--hypothesis-profile") == "long"
+    is_thorough |= request.config.getoption("--thorough")
     for transform in TRANSFORMS if is_thorough else ["forward mode", "func.grad", "twice"]:
         order, apply = TRANSFORMS[transform]
         try:
