@@ -71,10 +71,8 @@ def _risks(graph: Graph) -> tuple[bool, bool]:
     """Return whether a constant has zeros of its own, and whether one sums weights with signs."""
     has_signs, kinds = list[bool](), set[tuple[type, bool]]()
     for (op, inputs, _), varies in zip(graph, has_variables(graph), strict=True):
-        kind = type(op)
-        has_signs.append(
-            kind is Weight or (kind is not Power and any([has_signs[k] for k in inputs]))
-        )
+        kind, below = type(op), any([has_signs[k] for k in inputs])
+        has_signs.append(kind is Weight or (below and kind is not Power))
         if not varies and kind not in (Weight, Ones, Identity, Scale, Power, SignedPower):
             kinds.add((kind, has_signs[-1]))
     return any(kind not in (Einsum, Add) for kind, _ in kinds), any(sign for _, sign in kinds)

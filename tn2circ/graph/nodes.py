@@ -305,16 +305,12 @@ def prune(nodes: Graph, root: int, priority: Callable[[int], int] | None = None)
     return kept
 
 
-def reaches(graph: Graph, is_wanted: Callable[[Node], bool]) -> list[bool]:
-    """Return for each node whether it, or any node below it, is wanted."""
+def has_variables(graph: Graph) -> list[bool]:
+    """Return for each node whether it, or any node below it, reads a variable."""
     found: list[bool] = []
     for node in graph:
-        found.append(any(map(found.__getitem__, node.inputs)) or is_wanted(node))
+        found.append(any(map(found.__getitem__, node.inputs)) or node.variable is not None)
     return found
-
-
-def has_variables(graph: Graph) -> list[bool]:
-    return reaches(graph, lambda node: node.variable is not None)
 
 
 def recurse(function: Callable[[Any], Generator[Any, int, int]], argument: Hashable) -> int:

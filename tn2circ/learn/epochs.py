@@ -16,7 +16,7 @@ from tn2circ.storage.atomic import PathLike
 _SCORED_ROWS = 8192  # at a time
 
 
-class Run:
+class Training:
     """It scores each epoch, keeps the best parameters, and resumes from a checkpoint at `path`."""
 
     def __init__(

@@ -10,7 +10,7 @@ from tn2circ.arrays import ArrayLike, as_count, device_of
 from tn2circ.learn.adam import Adam
 from tn2circ.learn.data import Data, check_conditions, is_shared_mask
 from tn2circ.learn.em import EM
-from tn2circ.learn.epochs import Run
+from tn2circ.learn.epochs import Training
 from tn2circ.learn.objective import Loss, Objective
 from tn2circ.learn.schedule import History, Schedule, as_amount
 from tn2circ.learn.sweeps import Sweep
@@ -94,8 +94,8 @@ def fit(
         "seed": team.first(read_seed(seed, generator)),
     } | {name: value if value is None else float(value) for name, value in options.items()}
     schedule = Schedule(epochs, time_budget, started, team)
-    run = Run(trainer, valid, schedule, checkpoint, settings)
-    return run.finish(as_count(patience, "patience"), progress)
+    training = Training(trainer, valid, schedule, checkpoint, settings)
+    return training.finish(as_count(patience, "patience"), progress)
 
 
 def read_seed(seed: int, generator: torch.Generator | None) -> int:

@@ -57,8 +57,7 @@ class Integrals:
         """Return the log of the sum of the product of these powers."""
 
         def by_circuits() -> Tensor:
-            c = self._integral(exponents)
-            return contract(c.expression, c.storage).log_abs()[0] - self._log_scale(exponents)
+            return self._log_integral(exponents) - self._log_scale(exponents)
 
         def by_table() -> Tensor:
             terms = self._log_terms(exponents)
@@ -173,11 +172,15 @@ class Integrals:
         product = derive(Product, factors) if factors[1:] else factors[0]
         return derive(Integral, [product], product.scope)
 
+    def _log_integral(self, exponents: Exponents) -> Tensor:
+        """It lacks the circuits' `log_scale`, which cancels in every query."""
+        c = self._integral(exponents)
+        return contract(c.expression, c.storage).log_abs()[0]
+
     def _log_total(self, which: int) -> Tensor:
         # The model's own Z may be in single precision, whose error long sums would amplify.
         if which not in self._log_totals:
-            c = self._integral({which: 1})
-            self._log_totals[which] = checked_total(contract(c.expression, c.storage).log_abs()[0])
+            self._log_totals[which] = checked_total(self._log_integral({which: 1}))
         return self._log_totals[which]
 
     def _log_scale(self, exponents: Exponents) -> Tensor:
