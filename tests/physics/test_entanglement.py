@@ -1,4 +1,6 @@
+import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from tests.physics.dense import (
 )
 from tests.reference import all_rows, assert_near
 from tn2circ import physics
+from tn2circ.linalg import spectra
 from tn2circ.physics import entanglement
 
 
@@ -53,6 +56,11 @@ def test_renyi_entropies():
     assert_near(second, -physics.purity(state, [0, 1], log=True))
     assert_near(physics.entanglement_entropy(state, 2, alpha=0.5), 2 * spectrum.sqrt().sum().log())
     assert_near(physics.entanglement_entropy(state, 2, alpha=math.inf), -spectrum[0].log())
+    near = physics.entanglement_entropy(state, 2, alpha=1.005)
+    assert_near(near, spectrum.pow(1.005).sum().log() / -0.005)
+    for alpha in (1 - 2**-53, 1 + 2**-52):  # as a range of orders has in the place of 1
+        entropy = physics.entanglement_entropy(state, 2, alpha=alpha)
+        assert_near(entropy, torch.special.entr(spectrum).sum())
 
 
 @pytest.mark.parametrize("name", ["train", "tree"])
@@ -87,6 +95,23 @@ def test_the_middle_cut_of_a_tree_needs_no_train():
     with t2c.memory_limit(2**22):
         second = physics.entanglement_entropy(state, 64, alpha=2)
     assert second.item() == pytest.approx(-physics.purity(state, range(64), log=True).item())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_cut_of_a_chain_of_tables_needs_only_matrices(order, monkeypatch):
+    tree = functools.reduce(lambda *pair: pair, range(24)[::order])
+    state = t2c.random_circuit(tree, units=6, num_states=2, dtype=torch.complex128)
+    state.store.weights.data.normal_()
+    expected = physics.entanglement_entropy(state)[11]
+    monkeypatch.setattr(spectra, "triangle", spy := mock.Mock(wraps=spectra.triangle))
+    assert_near(physics.entanglement_entropy(state, 12), expected)
+    assert max(call.args[0].numel() for call in spy.call_args_list) <= 2 * 6**3
+
+
+def test_a_cut_at_an_end_has_a_gradient_of_zero():
+    state = t2c.to_circuit(ghz(3))
+    physics.entanglement_entropy(state, 3).backward()
+    assert not state.store.weights.grad.any()
 
 
 def test_equal_and_zero_schmidt_values_have_finite_gradients():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from tn2circ.limits import check_size
 from tn2circ.linalg.factors import Factor, Node, absorb, across, triangle
@@ -30,17 +31,32 @@ def tree_spectrum(nodes: Sequence[Node], cut: int) -> Tensor:
     In canonical form, a subtree on one side of the cut is the identity on its bond. So only
     the nodes with legs on both sides are contracted, each to a tensor (left, right, bond).
     """
-    sides: dict[int, bool | Tensor] = {}  # whether a subtree is on the left, or else that tensor
-    for number, (node, tensor) in enumerate(zip(nodes, canonical_form(nodes)[0], strict=True)):
-        parts = [sides.pop(k) if k >= 0 else -k <= cut for k in node.children]
-        if all(part is True for part in parts) or all(part is False for part in parts):
-            sides[number] = parts[0]
-            continue
-        joint = tensor.reshape(1, 1, -1)
-        for part, size in zip(parts, tensor.shape, strict=False):
+    tensors, sides = canonical_form(nodes)[0], list[bool | None]()  # left, right, or None for both
+
+    def sides_below(number: int) -> list[bool | None]:
+        return [sides[k] if k >= 0 else -k <= cut for k in nodes[number].children]
+
+    for number in range(len(nodes)):
+        first, *others = set(sides_below(number))
+        sides.append(None if others else first)
+    # The centre moves down while all that it passes is on one side, as along a chain.
+    root, above = len(nodes) - 1, set[bool | None]()
+    while (below := sides_below(root)).count(None) == 1 and len({*below, *above}) <= 2:
+        rest = triangle(tensors[root].movedim(axis := below.index(None), -1).flatten(0, -2))
+        root, above = nodes[root].children[axis], {*below, *above} - {None}
+        tensors[root] = linear(tensors[root], rest)
+
+    joints: dict[int, Tensor] = {}
+    for number in [k for k in range(root + 1) if sides[k] is None]:
+        joint = tensors[number].reshape(1, 1, -1)
+        parts = zip(
+            nodes[number].children, sides_below(number), tensors[number].shape, strict=False
+        )
+        for child, side, size in parts:
+            part = joints.pop(child) if side is None else side
             joint = _take_in(joint.unflatten(2, (size, -1)), part)
-        sides[number] = joint
-    return torch.linalg.svdvals(joint[..., 0])
+        joints[number] = joint
+    return torch.linalg.svdvals(_take_in(joint[..., None], True in above)[..., 0])
 
 
 def _take_in(joint: Tensor, part: bool | Tensor) -> Tensor:

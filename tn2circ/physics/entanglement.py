@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from numbers import Real
 
 from torch import Tensor
 
+from tn2circ.arrays import as_finite
 from tn2circ.convert.sources import Source
 from tn2circ.convert.tensor_train import stored_cores
 from tn2circ.engine.terms import contract
@@ -17,6 +19,7 @@ from tn2circ.physics.states import FEWER, State, at_most_one, constant, divide
 from tn2circ.physics.trains import walk
 
 _MAX_DENSE_PURITY = 2**8  # joint states; their matrix is cheaper than four copies of the state
+_NEAR_ONE = 0.01  # for an order this near, rounding would show in the plain formula
 
 
 def reduced_density_matrix(state: Source, sites: Iterable[int] | int) -> Tensor:
@@ -68,6 +71,8 @@ def entanglement_entropy(state: Source, cut: int | None = None, *, alpha: float 
         cut: None gives all n - 1 inner cuts, for the price of one.
         alpha: the order of a Renyi entropy, above 0 and up to inf. 1 is von Neumann's.
     """
+    if not isinstance(alpha, Real):
+        alpha = as_finite(alpha, "alpha")
     if not alpha > 0:
         raise ValueError(f"alpha must be above 0, not {alpha}. The von Neumann entropy has 1.")
     state = State(state)
@@ -77,6 +82,8 @@ def entanglement_entropy(state: Source, cut: int | None = None, *, alpha: float 
         result = -(weights * logs).sum(1)
     elif alpha == math.inf:
         result = -logs[:, 0]
+    elif abs(alpha - 1) < _NEAR_ONE:
+        result = (weights * ((alpha - 1) * logs).expm1()).sum(1).log1p() / (1 - alpha)
     else:
         result = (alpha * logs).masked_fill(weights == 0, -math.inf).logsumexp(1) / (1 - alpha)
     return (result if cut is None else result[0]).abs().to(state.circuit.dtype.to_real())

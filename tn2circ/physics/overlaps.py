@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tn2circ.arrays import check_one_device
 from tn2circ.circuit import Circuit
 from tn2circ.convert.sources import Source
 from tn2circ.convert.tensor_train import stored_cores, to_tensor_train
@@ -74,10 +75,7 @@ def _inner(a: State, b: State, is_squared: bool) -> UnitScaled:
             f"The states differ at the sites {format_variables(differing)}: the first is {first} "
             f"in `a`, but {second} in `b`. Give both the same sites, with the same states."
         )
-    if a.circuit.device != b.circuit.device:
-        raise ValueError(
-            f"The states are on {a.circuit.device} and {b.circuit.device}. Move them to one device."
-        )
+    check_one_device("states", [a.circuit.device, b.circuit.device])
     if expression := a.prepared(_pairing, b.expression):
         stores = [*a.circuit.storage.stores, *b.circuit.storage.stores]
         return _total(expression, Storage(stores), is_squared)

@@ -40,8 +40,7 @@ def spectra(state: State, cuts: Sequence[int]) -> Tensor:
             "Give the number of sites on the left of the cut."
         )
     if not (chosen and 0 < chosen[0] < count):
-        state.norm()
-        return torch.ones(len(chosen), 1, dtype=torch.float64, device=state.circuit.device)
+        return (1 + 0 * state.norm().log_abs()).repeat(len(chosen), 1)  # with a gradient of 0
     kept = state.pinned() if state.has_gradient else state
     squares = _SchmidtValues.apply(state, kept, chosen, *kept.circuit.storage.flats).square()
     return squares / squares.sum(1, keepdim=True)
