@@ -47,6 +47,18 @@ def test_a_partial_tucker_leaves_the_other_modes_alone():
     assert tucker.dense().tolist() == [[1, 2, 3], [3, 4, 7]]
 
 
+@pytest.mark.parametrize("scale", [1, 1e-200])
+@pytest.mark.parametrize("states", [{3: 2, 0: 5, 1: 2}, {2: 6}, {1: 4, 2: 1}, {}])
+def test_tucker_factors_may_shrink_some_modes_and_grow_others(states, scale):
+    core = expected = torch.randn(2, 3, 4, 5, dtype=torch.complex128)
+    factors = [torch.randn(n, core.shape[k], dtype=core.dtype) for k, n in states.items()]
+    for mode, factor in zip(states, factors, strict=True):
+        expected = torch.tensordot(factor, expected, ([1], [mode])).movedim(0, mode)
+    scale = scale if factors else 1
+    factors[:1] = [factor / scale for factor in factors[:1]]
+    torch.testing.assert_close(t2c.Tucker(core * scale, factors, modes=[*states]).dense(), expected)
+
+
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e30), (torch.float64, 1e300)])
 def test_dense_survives_extreme_partial_products(dtype, size):
     scales = [size, size, size, 1 / size, 1 / size, 1 / size]
@@ -121,3 +133,8 @@ def ones(*shapes):
 def test_bad_networks_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_mapping_is_not_read_as_its_keys():
+    with pytest.raises(TypeError, match="cores must be a list, not a dict"):
+        t2c.MPS({0: [1, 2]})

@@ -60,7 +60,9 @@ def to_tensor_train(
     Continuous variables give a train with `leaves`, which is not truncated.
     """
     is_exact = max_rank is None and not tol
-    if isinstance(source, TensorTrain) and not is_exact:
+    if isinstance(source, TensorTrain):
+        if is_exact:
+            return TensorTrain(source.cores, log_scale=source.log_scale, leaves=source.leaves)
         return source.compress(max_rank, tol)
     circuit = to_circuit(source)
     if own := stored_cores(circuit):

@@ -1,7 +1,7 @@
 """What the discrete networks share: lists of arrays, and the way to a dense tensor."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ _MAX_AXES = 64  # torch's limit for most operations
 
 
 def as_list(arrays: Any, name: str, allows_empty: bool = False) -> list[ArrayLike]:
-    if not isinstance(arrays, Iterable):
+    if not isinstance(arrays, Iterable) or isinstance(arrays, Mapping | set):
         raise TypeError(f"{name} must be a list, not a {type(arrays).__name__}.")
     listed = list(arrays)
     if not listed and not allows_empty:

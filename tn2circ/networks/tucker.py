@@ -1,5 +1,6 @@
 """Tucker decompositions."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -67,15 +68,19 @@ class Tucker:
         check_dense("The dense tensor of this Tucker decomposition", self.shape, self.dtype)
 
         def formula(arrays: list[Any]) -> Any:
-            (tensor, *factors), sizes = arrays, list(self.ranks)
+            # Each product moves its axis from the front to the back, and so needs no copy.
+            (tensor, *factors), sizes, front = arrays, list(self.ranks), 0
+
+            def turned(mode: int) -> Any:
+                passed = sizes[front:mode] if front <= mode else sizes[front:] + sizes[:mode]
+                return tensor.reshape(math.prod(passed), -1).mT
+
             # Factors that shrink the tensor go first.
             pairs = zip(self.modes, factors, strict=True)
-            for mode, factor in sorted(pairs, key=lambda p: p[1].shape[0] / p[1].shape[1]):
-                before = torch.Size(sizes[:mode]).numel()
-                fibres = tensor.reshape(before, sizes[mode], -1).mT.reshape(1, -1, sizes[mode])
-                sizes[mode] = factor.shape[0]
-                tensor = (fibres @ factor[None].mT).reshape(before, -1, sizes[mode]).mT
-            return tensor
+            for mode, factor in sorted(pairs, key=lambda p: (p[1].shape[0] > p[1].shape[1], p[0])):
+                tensor = turned(mode).reshape(1, sizes[mode], -1).mT @ factor[None].mT
+                sizes[mode], front = factor.shape[0], mode + 1
+            return turned(0)
 
         return contract(formula, [self.core, *self.factors]).reshape(self.shape)
 
