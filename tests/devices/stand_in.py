@@ -8,6 +8,7 @@ import collections
 import contextlib
 import math
 import traceback
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -88,6 +89,7 @@ class StandIn(TorchDispatchMode):
 
     Attributes:
         launches: how many operations have run there, other than views.
+        peak_bytes: the most that its tensors have held at once.
         waits: how often each line of the package has made the host wait for the device.
         recording: if it is a list, operations are added to it, and waiting is an error.
     """
@@ -95,7 +97,7 @@ class StandIn(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.launches, self.waits, self.recording = 0, collections.Counter(), None
-        self._patches = []
+        self._patches, self._sizes, self._bytes, self.peak_bytes = [], {}, 0, 0
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -138,9 +140,22 @@ class StandIn(TorchDispatchMode):
             kwargs["device"] = CPU
         result = run(_like_cuda, (func, *args), kwargs)
         result = result if target.type == "cpu" else _on_device(result, tensors)
+        if not func.is_view and target.type != "cpu":
+            self._count_bytes(tensors_in([result]))
         if self.recording is not None and not func.is_view:
             self.recording.append((func, args, kwargs, result))
         return result
+
+    def _count_bytes(self, tensors):
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                self._bytes += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage)).atexit = False
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
+
+    def _free(self, key):
+        self._bytes -= self._sizes.pop(key)
 
     def _wait(self, func):
         if self.recording is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tn2circ.arrays import upload
 from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
 from tn2circ.engine.gpu import GpuChain
+from tn2circ.engine.gpu.masks import Masked
 from tn2circ.engine.short_chain import ShortChain
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.switches import may_compile
@@ -32,6 +33,7 @@ MIN_SITES, _MIN_SITES_FOR_GRADIENTS, _MIN_WORK = 65, 12, 2**28
 _HOST = "cpu"  # any other device is an accelerator
 _MAX_REAL_RANK = 512  # beyond it a matrix leaves the cache, and BLAS is faster
 _MAX_SHORT_CORE = 2**14  # entries; with larger cores the plan's overhead no longer shows
+_MAX_MASKED_WORK = 2**28  # a site; more hides the plan's launches, and gains by single precision
 _MAX_EXPONENT = 2**27  # the kernels' exponents are 32-bit integers
 
 
@@ -49,6 +51,18 @@ def suits_kernels(shapes: np.ndarray, like: Any, work: float, is_gradient: bool 
     min_sites = _MIN_SITES_FOR_GRADIENTS if is_gradient else MIN_SITES
     is_allowed = like.device.type == _HOST and may_compile.get()
     return is_allowed and _is_bound_by_calls(shapes, like.dtype, work, min_sites)
+
+
+def suits_padding(shapes: np.ndarray, like: Any, num_masks: int = 0) -> bool:
+    """Return whether an accelerator's walks should serve these cores, under so many rows' masks."""
+    if like.device.type == _HOST:
+        return False
+    rank = int(shapes[:, 2].max()) * (1 + like.dtype.is_complex)
+    return (
+        _is_bound_by_calls(shapes, like.dtype, 0, _MIN_SITES_FOR_GRADIENTS)
+        and GpuChain.fits(shapes, like.dtype)
+        and 2 * num_masks * int(shapes[:, 1].max()) * rank**3 <= _MAX_MASKED_WORK
+    )
 
 
 def _is_bound_by_calls(shapes: np.ndarray, dtype: torch.dtype, work: float, min_sites: int) -> bool:
@@ -160,14 +174,16 @@ class Chain:
 
     def suits_padding(self, snapshot: Snapshot) -> bool:
         """Return whether an accelerator's walks should serve this chain."""
-        return (
-            snapshot.device.type != _HOST
-            and _is_bound_by_calls(self.shapes, snapshot.dtype, 0, _MIN_SITES_FOR_GRADIENTS)
-            and GpuChain.fits(self.shapes, snapshot.dtype)
-        )
+        return suits_padding(self.shapes, snapshot)
 
     def padded(self, snapshot: Snapshot) -> GpuChain | None:
         return self.prepared(GpuChain, snapshot) if self.suits_padding(snapshot) else None
+
+    def masked(self, snapshot: Snapshot, x: Tensor, evidence: Partial) -> Masked | None:
+        """Return an accelerator's walks under these rows' evidence, if they suit it."""
+        is_suited = not evidence.width and suits_padding(self.shapes, snapshot, len(x))
+        padded = self.padded(snapshot) if is_suited else None
+        return Masked(padded, x, self.repeats[self.variables >= 0]) if padded else None
 
     def cores(self, snapshot: Snapshot) -> list[Tensor]:
         """Return each site's core, (left, state, right), which is not to be written to."""

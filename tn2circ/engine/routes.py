@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.chain import Chain, chain_of, kernels, purified_chain_of
+from tn2circ.engine.gpu.masks import Masked
 from tn2circ.engine.sandwiches import Operators
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.expressions import Expression, Integral, Marginal, Square
@@ -55,11 +56,15 @@ class Grams:
         if packed := self.chain.packed_for_grams(self._snapshot, self.work):
             parts = [kernels().masses(packed, self._weights(rows)) for rows in self._chunks()]
             return UnitScaled.cat(parts)
+        if masked := self._masked():
+            return masked.masses()
         plain = None if self._evidence else self.chain.plain(self._snapshot)
         return plain.squared_norm() if plain else None
 
     def backward(self, adjoint: UnitScaled, gradients: Sequence[Tensor]) -> bool:
         packed = self.chain.packed_for_grams(self._snapshot, self.work, is_gradient=True)
+        if masked := self._masked():
+            return self.chain.add_gradient(self._snapshot, gradients, masked.gradient(adjoint))
         if packed is None:
             plain = None if self._evidence else self.chain.plain(self._snapshot)
             found = plain.norm_gradient(adjoint) if plain else None
@@ -82,12 +87,17 @@ class Grams:
 
     def posteriors(self, inverse_mass: UnitScaled, probabilities: Tensor) -> bool:
         """Add each state's probability to `probabilities`, (row, variable, state)."""
+        if masked := self._masked():
+            return masked.posteriors(inverse_mass, probabilities)
         if packed := self.chain.packed_for_grams(self._snapshot, 3 * self.work):
             for rows in self._chunks():
                 weights = self._weights(rows)
                 shares = kernels().state_shares(packed, weights, inverse_mass[rows])
                 self._scatter(shares, probabilities[rows])
         return bool(packed)
+
+    def _masked(self) -> Masked | None:
+        return self._evidence and self.chain.masked(self._snapshot, self._x, self._evidence)
 
     def _chunks(self) -> list[slice]:
         return chunks(len(self._x), self.chain.weights_bytes)

@@ -1,5 +1,6 @@
 """A chain's cores as one real tensor, and the scaling that all its jobs share."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Hashable
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _TRITON_DEVICE = "cuda"
 _FEW_SPANS = 16  # walking so many takes fewer launches than pairing them
 _MAX_INFLATION, _SMALL = 8, 2**22  # of the cores by padding, unless they stay under so many entries
+_ENTRY_BYTES = 32  # Z, its gradient and samples keep so much more that they take three budgets
 _USABLE = 0.45  # of the exponents below 1, so that a product of two such numbers is normal
 
 
@@ -37,6 +39,7 @@ class PaddedChain:
     def __init__(self, flat: Tensor, layout: np.ndarray) -> None:
         self._flat, self.is_complex, self._memo = flat, flat.is_complex(), dict[Hashable, Any]()
         self._shape = (rank := int(layout[:, 3].max()), int(layout[:, 2].max()), rank)
+        self.num_sites = len(layout)
         self.num_outputs = int(layout[-1, 3]) * (1 + self.is_complex)
         sites = np.flatnonzero(layout[:, 4] >= 0)
         self._layout, self.sites, self.columns = (
@@ -55,7 +58,12 @@ class PaddedChain:
         """Return whether cores of these shapes stay small enough when they are padded."""
         size = len(shapes) * int(shapes[:, 1].max()) * int(shapes[:, 2].max()) ** 2
         is_compact = size <= max(_SMALL, _MAX_INFLATION * int(shapes.prod(1).sum()))
-        return is_compact and size * (32 if dtype.is_complex else 8) <= budget()
+        return is_compact and size * _ENTRY_BYTES * (1 + 3 * dtype.is_complex) <= budget()
+
+    @functools.cached_property
+    def wide(self) -> "Scaled":
+        """The cores in double precision, each rescaled."""
+        return rescale(self.cores.double(), 3)
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._memo:
@@ -64,7 +72,7 @@ class PaddedChain:
 
     def unpad(self, gradient: Tensor) -> Tensor:
         """Turn a finite gradient of `cores` into one of the flat cores."""
-        gradient = gradient[: len(self._layout)]
+        gradient = gradient[: self.num_sites]
         if self.is_complex:
             blocks = gradient.contiguous().unflatten(3, (-1, 2)).unflatten(1, (-1, 2))
             first, second = torch.view_as_complex(blocks).unbind(2)

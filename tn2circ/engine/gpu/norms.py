@@ -18,13 +18,14 @@ _MAX_DEPTH = 3  # levels of tables, which are not rescaled
 _MAX_TERMS = 2**11  # of a sum that one block of threads does in the time of a launch
 # Transfer matrices pair in logarithmic depth, but a product of two costs rank**6.
 _MAX_TRANSFER_RANK, _MIN_TRANSFER_SITES = 8, 2**11
+_TRANSFER_BYTES = 40  # for each entry of one, with all its levels
 
 
 class Environments:
     """The rescaled `cores`, and the Gram matrices on the `left` and on the `right` of each."""
 
     def __init__(self, chain: PaddedChain) -> None:
-        cores, shifts = self.cores = rescale(chain.cores.double(), 3)
+        cores, shifts = self.cores = chain.wide
         count, rank, _, _ = cores.shape
         # The two directions run side by side, the second on the mirrored chain.
         both = torch.cat([cores, cores.flip(0).permute(0, 3, 2, 1)])
@@ -34,6 +35,7 @@ class Environments:
         sizes = torch.cat([sizes, sizes.flip(0).mT])
 
         is_long = count >= _MIN_TRANSFER_SITES and rank <= _MAX_TRANSFER_RANK
+        is_long &= _TRANSFER_BYTES * count * rank**4 <= budget()
         for solve in [_by_transfer_matrices, _by_walks] if is_long else [_by_walks]:
             grams = solve(both, starts, watch := Watch(cores.dtype))
             # The largest term of each next diagonal entry tells a true zero from a lost one.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tn2circ.engine.chain import chain_of, kernels, purified_chain_of
+from tn2circ.engine.chain import Chain, chain_of, kernels, purified_chain_of
 from tn2circ.engine.sampling import sequential
 from tn2circ.engine.sampling.ancestral import Ancestry
 from tn2circ.engine.sampling.draws import seed_from
@@ -37,6 +37,10 @@ def fill(
     if pattern.is_squared and _fill_chain(samples, given, snapshot, generator):
         return
     if pattern.num_states:
+        chain = _any_chain(expression, snapshot) if pattern.is_squared else None
+        masked = chain and chain.masked(snapshot, given.x, pattern.evidence)
+        if masked and masked.draw(samples, generator):
+            return
         check()
     else:  # without evidence it depends on the parameters alone, so passing once is enough
         snapshot.memo((fill, pattern.is_squared), lambda: check() is None, expression)
@@ -69,11 +73,15 @@ def _suits_qr(expression: Expression, snapshot: Snapshot) -> bool:
     return size <= _MAX_SPELLED + 16 * sum(map(len, snapshot.weights))
 
 
+def _any_chain(expression: Expression, snapshot: Snapshot) -> Chain | None:
+    return (purified_chain_of if expression.hidden else chain_of)(expression, snapshot)
+
+
 def _fill_on_accelerator(
     samples: Tensor, expression: Expression, snapshot: Snapshot, generator: torch.Generator | None
 ) -> bool:
     """Fill rows without evidence and return True, if this is a chain whose walks can."""
-    chain = (purified_chain_of if expression.hidden else chain_of)(expression, snapshot)
+    chain = _any_chain(expression, snapshot)
     if not (chain and (padded := chain.padded(snapshot))):
         return False
     return padded.draw(samples, chain.repeats[chain.variables >= 0], generator)
