@@ -13,6 +13,7 @@ from tn2circ.arrays import upload
 from tn2circ.engine import processes  # noqa: F401  # it notes the process, ahead of any fork
 from tn2circ.engine.gpu import GpuChain
 from tn2circ.engine.gpu.masks import Masked
+from tn2circ.engine.seeds import pull_back
 from tn2circ.engine.short_chain import ShortChain
 from tn2circ.engine.store import Snapshot
 from tn2circ.engine.switches import may_compile
@@ -214,7 +215,7 @@ class Chain:
         with torch.enable_grad():
             weights = snapshot.flats[self._flat].clone().requires_grad_()
             cores = self._cores(snapshot, weights)
-        (of_weights,) = torch.autograd.grad(cores, weights, of_cores)
+        (of_weights,) = pull_back(cores, [weights], of_cores)
         if self._has_tables and not of_weights.isfinite().all():
             return False
         gradient += of_weights

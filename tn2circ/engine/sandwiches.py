@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.engine.chain import Chain, chain_of
+from tn2circ.engine.seeds import pull_back
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.nodes import Node
 from tn2circ.graph.weaving import Sandwich
@@ -71,7 +72,7 @@ class Operators:
             return False
         value, exponent = walked
         seed = UnitScaled(adjoint.mantissa, adjoint.exponent + exponent).to_tensor(value.dtype)
-        found = torch.autograd.grad(value, [*matrices, *operators.values()], seed[0])
+        found = pull_back(value, [*matrices, *operators.values()], seed[0])
 
         def add(gradient: Tensor) -> None:
             for offset, part in zip(cores.offsets, found, strict=False):
