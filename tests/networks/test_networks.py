@@ -117,6 +117,7 @@ def ones(*shapes):
         (lambda: t2c.MPS([[1]], log_scale=math.nan), "log_scale"),
         (lambda: t2c.MPS.random([2, 2], [1, 2]), "2 entries"),
         (lambda: t2c.CP(ones((2, 3), (2, 4))), "Factor 1 has rank 4"),
+        (lambda: t2c.CP([1, 2], ones((2, 2), (3, 2))), "and then any weights"),
         (lambda: t2c.CP(ones((2, 3)), [1, 2]), "one weight for each"),
         (lambda: t2c.CP(ones((2, 1)), [math.nan]), "weights holds nan"),
         (lambda: t2c.Tucker(TAB, ones((3, 2))), "modes="),

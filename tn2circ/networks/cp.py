@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tn2circ.arrays import ArrayLike, check_axes, own_parameters
+from tn2circ.arrays import ArrayLike, check_axes, is_sequence, own_parameters
 from tn2circ.limits import check_size
 from tn2circ.networks.dense import as_list, check_dense, contract, middle_of
 
@@ -23,6 +23,10 @@ class CP:
 
     def __init__(self, factors: Iterable[ArrayLike], weights: ArrayLike = None) -> None:
         factors = as_list(factors, "factors")
+        if not is_sequence(factors[0]):
+            raise ValueError(
+                "factors holds numbers. Pass a list of matrices, and then any weights."
+            )
         names = [f"Factor {mode}" for mode in range(len(factors))]
         given = [] if weights is None else [weights]
         arrays = own_parameters(factors + given, names + ["weights"] * len(given))
