@@ -57,7 +57,10 @@ class World:
         for k in self.random.sample(range(count), min(count, 6)):
             self.kinds[k] = pick(1, 2, 2, 2, 2, 3, 3, 4) if count > 3 else pick(1, 2, 3, 5, 9)
         if count < 5 and not is_deterministic and self.chance(0.35):
-            self.kinds[self.random.randrange(count)] = pick(*RULES)
+            rule = pick(*RULES)
+            for k in self.random.sample(range(count), min(count, pick(1, 2))):
+                self.kinds[k] = rule
+            self.kinds = [k if k == rule else min(k, 3) for k in self.kinds]
         self.variables = list(range(count))
         self.legs = [Hidden(pick(1, 2, 3)) for _ in range(2 * self.chance(0.15))]
         self.legs = [] if self.is_positive else self.legs[: pick(1, 2)]
