@@ -22,6 +22,8 @@ _WIDENED = {
 def as_tensor(array: ArrayLike, name: str) -> Tensor:
     """Return `array` as a tensor, which may share its memory."""
     if isinstance(array, Tensor):
+        if array.layout != torch.strided:
+            raise TypeError(f"{name} is a sparse tensor. Pass its `to_dense()`.")
         return array
     if isinstance(array, Mapping):
         raise TypeError(
@@ -34,6 +36,10 @@ def as_tensor(array: ArrayLike, name: str) -> Tensor:
         values = np.asarray(array)
     except ValueError as error:
         raise ValueError(f"{name} is ragged. Give all its rows the same length.") from error
+    except RuntimeError as error:
+        raise TypeError(
+            f"{name} is a list of tensors that need gradients. Join them with `torch.stack`."
+        ) from error
     if values.dtype.kind not in "biufc":
         raise TypeError(
             f"{name} must hold numbers, but it is a {type(array).__name__} of {values.dtype}. "
@@ -159,6 +165,8 @@ def device_of(generator: torch.Generator | None) -> torch.device | None:
 
 def as_finite(value: Any, name: str) -> float:
     """Return `value` as a finite float."""
+    if value is None or isinstance(value, str):
+        raise TypeError(f"{name} must be one finite real number, not {value!r}.")
     number = as_parameter(value, name)
     if number.numel() != 1 or number.is_complex() or not number.isfinite().all():
         raise ValueError(f"{name} must be one finite real number, not {value!r}.")
