@@ -76,3 +76,10 @@ def test_continuous_variables_must_be_observed():
         assert mode.tolist() == options[naive_values(layer, options).abs().argmax()].tolist()
     with pytest.raises(ValueError, match="variable 1 is continuous"):
         model.mode()
+
+
+def test_the_mode_is_searched_if_the_test_of_determinism_is_too_large():
+    cp = t2c.CP([torch.randn(2, 40).double() for _ in range(3)])
+    model = t2c.Monotone(t2c.square(t2c.to_circuit(cp)))
+    with t2c.memory_limit(2**23):
+        assert cp.dense()[tuple(model.mode())].abs() == cp.dense().abs().max()

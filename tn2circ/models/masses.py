@@ -18,6 +18,7 @@ from tn2circ.engine.sampling import choice
 from tn2circ.engine.sampling.observations import Observations
 from tn2circ.engine.sampling.sequential import NoMassError
 from tn2circ.engine.terms import contract
+from tn2circ.errors import TooLargeError
 from tn2circ.graph.expressions import Expression, Integral, Marginal, Mass, Square
 from tn2circ.graph.nodes import Einsum, Partial
 from tn2circ.models.evidence import Evidence
@@ -58,7 +59,10 @@ class Masses:
     @property
     def is_deterministic(self) -> bool:
         """Whether one pass finds the mode."""
-        return self.circuit.num_outputs == 1 and self.circuit.is_deterministic
+        try:
+            return self.circuit.num_outputs == 1 and self.circuit.is_deterministic
+        except TooLargeError:  # a search may still fit
+            return False
 
     def constrained(self, constraint: Circuit) -> "Masses":
         """Return this measure times a non-negative circuit."""
