@@ -115,6 +115,8 @@ def test_samples_complete_given_rows(run):
         ("info absent", "No such file or directory: 'absent'"),
         ("info rows.npy", "Cannot load rows.npy"),
         ("score tab tab", "tab is no whole .npy"),
+        ("score tab none.npy --mean", "has no rows"),
+        ("score tab cut.npy", "cut.npy is no whole .npy"),
         ("score tab bad.npy", "variable 1 is 2"),
         ("score tab rows.npy -o rows.npy", "also an input"),
         ("sample tab 1 -o tab", "End its name"),
@@ -123,7 +125,8 @@ def test_samples_complete_given_rows(run):
     ],
 )
 def test_an_error_is_one_line_and_changes_nothing(run, tmp_path, line, message):
-    np.save("bad.npy", [[1, 2]])
+    np.save("bad.npy", [[1, 2]]), np.save("none.npy", np.zeros((0, 2)))
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "bad.npy").read_bytes().replace(b"}", b" "))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert message in run(line, fails=True)
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -146,6 +146,8 @@ def _score(obj: Any, options: argparse.Namespace) -> None:
     """Give the natural logarithm of each row's probability."""
     _check_output(options.output, options.file, options.rows)
     scores = _model(obj, options).log_prob(_rows(options.rows))
+    if options.mean and not scores.numel():
+        raise ValueError(f"{options.rows} has no rows, so there is no mean.")
     scores = scores.double().mean() if options.mean else scores
     _write(scores if options.output else scores.reshape(-1, 1), options.output)
 
