@@ -3,6 +3,7 @@
 import copy
 import gc
 import multiprocessing
+import os
 import pickle
 import runpy
 import subprocess
@@ -19,6 +20,7 @@ from torch.testing import assert_close
 import tn2circ as t2c
 from tests.properties import queries
 from tests.properties.queries import QUERIES, Query
+from tn2circ.engine.kernels import vectors
 from tn2circ.engine.kernels.vectors import kernel
 from tn2circ.limits import collector_paused
 
@@ -130,3 +132,17 @@ def test_a_kernel_compiles_where_nothing_can_be_written(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="cannot cache"):
         numba.njit(twice, cache=True)
     assert kernel(twice)(21) == 42
+
+
+def test_a_kernel_outlives_a_full_disk_and_follows_its_helpers(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    def installed(factor, edition):
+        monkeypatch.setattr(vectors, "_EDITION", edition)
+        return kernel(runpy.run_path(str(path), {"factor": factor}, __name__)["scale"])
+
+    (path := tmp_path / "installed.py").write_text("def scale(k): return factor * k")
+    assert [installed(2, 0)(1), installed(3, 0)(1), installed(3, 1)(1)] == [2, 2, 3]
+    monkeypatch.setattr(os, "replace", fail)
+    assert installed(4, 2)(1) == 4

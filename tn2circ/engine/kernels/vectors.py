@@ -3,8 +3,11 @@
 A vector fills one register. A float vector's exponents are a vector of equally wide integers.
 """
 
+import contextlib
 import operator
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -20,15 +23,21 @@ VECTOR_BYTES = 64 if _HAS_AVX512 else 32
 ZERO_EXPONENT = -(2**29)  # the exponent of 0: below any other, and safe to add twice
 
 _FRACTION_BITS, _BIAS = {32: 23, 64: 52}, {32: 127, 64: 1023}
+_EDITION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that runs without the GIL, and keep it on disk if that is allowed."""
     options = {"nogil": True, "error_model": "numpy"}
+    # numba names its files after this, and would not notice that an upgrade changed a helper.
+    function.__qualname__ += f"_{_EDITION:x}"
     try:
-        return numba.njit(function, cache=True, **options)
+        compiled = numba.njit(function, cache=True, **options)
     except RuntimeError:  # numba found no folder that it may write to
         return numba.njit(function, **options)
+    # A full disk or quota would otherwise fail the query.
+    compiled._cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
+    return compiled
 
 
 def helper(function: Callable[..., Any], forceinline: bool = False) -> Any:
