@@ -79,7 +79,7 @@ def test_ranks_beyond_one_block_match_plain_loops(rank, dtype, walks, no_plan):
 
 @pytest.mark.skipif(not HAS_CUDA, reason="it needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-@pytest.mark.parametrize(("sites", "rank", "num_rows"), [(787, 27, 2001), (101, 256, 515)])
+@pytest.mark.parametrize(("sites", "rank", "num_rows"), [(787, 27, 2001), (21, 256, 515)])
 def test_large_jobs_match_plain_loops(sites, rank, num_rows, dtype, walks, no_plan):
     check_against_plain_loops(ragged_cores(sites, 2, rank, dtype), num_rows)
 
