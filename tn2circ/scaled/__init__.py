@@ -4,7 +4,8 @@
 wrong. `UnitScaled` has one per entry, and is always right.
 """
 
-from tn2circ.scaled.pairing import Labels, Pairing, contraction_path
+from tn2circ.scaled.pairing import Labels, Pairing
+from tn2circ.scaled.paths import contraction_path
 from tn2circ.scaled.per_row import RowScaled
 from tn2circ.scaled.per_unit import UnitScaled
 from tn2circ.scaled.tensors import Numbers, einsum, lift, share_scale

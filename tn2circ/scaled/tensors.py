@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tn2circ.limits import check_size
 from tn2circ.scaled.floats import float_format, log2_range, safe_dtype
-from tn2circ.scaled.pairing import Labels, contraction_path
+from tn2circ.scaled.pairing import Labels
+from tn2circ.scaled.paths import contraction_path
 from tn2circ.scaled.per_unit import UnitScaled
 
 Numbers: TypeAlias = Tensor | UnitScaled
