@@ -87,3 +87,12 @@ def test_an_exact_zero_spoils_no_other_row(n, gpu):
     assert_near(model.circuit.store.weights.grad, twin.circuit.store.weights.grad, torch.float32)
     with pytest.raises(ValueError, match="row 0 has probability 0"):
         model.sample(1, [[0, 1] + [math.nan] * (n - 2)])
+
+
+def test_sums_and_samples_repeat_bit_for_bit(gpu):
+    anchors = torch.randint(2, (9, 2)).double()  # many products of them are the same function
+    psd = t2c.Squared(t2c.PSDModel(torch.eye(9).double() + 1, anchors)).to(gpu)
+    assert torch.equal(*(psd.sample(9, generator=torch.Generator().manual_seed(1)) for _ in "ab"))
+    leaves = [Gaussian(0, torch.randn(2).double(), torch.ones(2).double()) for _ in range(9)]
+    circuit, x = t2c.Circuit(Sum(torch.randn(1, 18), *leaves)).to(gpu), torch.randn(50, 1)
+    assert torch.equal(circuit(x), circuit(x))

@@ -56,7 +56,8 @@ def test_the_observed_end_of_a_chain_takes_the_walks(stand_in, monkeypatch):
     assert cost(stand_in, lambda: model.log_prob(x, observed))[0] < 400
 
 
-def test_masks_take_few_launches_and_one_wait_a_pass(stand_in):
+def test_masks_take_few_launches_and_one_wait_a_pass(stand_in, monkeypatch):
+    monkeypatch.setattr(t2c.models.masses, "_PLANNING_WORK", 0)
     sites = 128  # the plain loops take 16 launches a site for values, and 33 to 40 for the others
     model = t2c.Squared(t2c.TensorTrain.random([2] * sites, 3)).to(DEVICE)
     x, observed = torch.randint(2, (4, sites)), torch.rand(4, sites) < 0.5

@@ -12,6 +12,7 @@ from tn2circ.arrays import ArrayLike, check_axes
 from tn2circ.layers import Array
 from tn2circ.leaves.base import ContinuousLeaf, Curve, Family, Integrand, Leaf, Start, outer
 from tn2circ.leaves.basis import as_domain
+from tn2circ.scaled.floats import add_at_
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _FAR, _MAX_DEVIATIONS = 1e100, 8.3  # no float64 level lies further out
@@ -55,7 +56,7 @@ class NormalProduct(Integrand):
 
     def curve(self, weights: Tensor) -> Curve:
         mean, std, places = self._distinct
-        weights = weights.new_zeros(len(weights), len(mean)).index_add_(1, places, weights)
+        weights = add_at_(weights.new_zeros(len(weights), len(mean)), places, weights, 1)
         mass, slopes = weights.sum(1), 1 / (std * math.sqrt(2))
         low = (mean - _MAX_DEVIATIONS * std).where(weights != 0, math.inf).amin(1)
         high = (mean + _MAX_DEVIATIONS * std).where(weights != 0, -math.inf).amax(1)

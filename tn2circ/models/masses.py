@@ -10,7 +10,7 @@ from torch import Tensor
 from tn2circ.circuit import Circuit
 from tn2circ.circuit.batches import name_row
 from tn2circ.circuit.operators import multiply
-from tn2circ.engine.chain import chain_sites, suits_kernels
+from tn2circ.engine.chain import chain_sites, suits_kernels, suits_padding
 from tn2circ.engine.evaluate import evaluate
 from tn2circ.engine.jobs import Job
 from tn2circ.engine.posteriors import Posteriors
@@ -158,7 +158,10 @@ class Masses:
             ]
             shapes = np.array([site.shape for site in sites])
             is_costly = not integrates or not self.is_squared or sum(runs) < 0.75 * len(own)
-            is_general = is_costly and suits_kernels(shapes, self.circuit, work)
+            is_general = is_costly and (
+                suits_kernels(shapes, self.circuit, work)
+                or suits_padding(shapes, self.circuit, num_rows * self.is_squared)
+            )
         if is_general:
             statuses[:] = _MIXED
         return self._marginal(statuses, evidence.layout)

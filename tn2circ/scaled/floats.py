@@ -57,6 +57,15 @@ def scale(tensor: Tensor, factor: Tensor) -> Tensor:
     return torch.view_as_complex(parts * factor.unsqueeze(-1))
 
 
+def add_at_(total: Tensor, index: Tensor, terms: Tensor, dim: int = 0) -> Tensor:
+    """Do `total.index_add_`, with the same rounding on every call."""
+    if total.is_cpu:
+        return total.index_add_(dim, index, terms)
+    # On CUDA this sorts, where `index_add_` adds in whatever order its threads arrive.
+    total.movedim(dim, 0).index_put_((index,), terms.movedim(dim, 0), accumulate=True)
+    return total
+
+
 def safe_dtype(tensors: Sequence[Tensor], log2_factor: float = 0.0) -> torch.dtype | None:
     """Return the tensors' dtype, or its double, if no contraction of them can leave its range."""
     low = high = abs(log2_factor)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tn2circ.scaled.floats import LN2, float_format, log2_range, scale, sizes_of
+from tn2circ.scaled.floats import LN2, add_at_, float_format, log2_range, scale, sizes_of
 from tn2circ.scaled.pairing import Pairing
 from tn2circ.scaled.per_unit import UnitScaled, finite
 
@@ -172,7 +172,7 @@ class RowScaled:
             lowest = floor.new_full(shape, _ZERO_FLOOR)
             lowest.scatter_reduce_(0, spread, floor + shift, "amin")
             marks = torch.cat([top, lowest, floor.new_zeros(shape).index_add_(0, index, noise)], 2)
-        total = terms.new_zeros(size, *terms.shape[1:]).index_add_(0, index, terms)
+        total = add_at_(terms.new_zeros(size, *terms.shape[1:]), index, terms)
         return RowScaled(total, marks, self.low, self.high + math.log2(len(index)))
 
     def add_rows_at(self, index: Tensor, size: int) -> "RowScaled":
@@ -180,7 +180,7 @@ class RowScaled:
         folds, rows, units = self.shape
         terms, marks = _align_rows(self.mantissa, self.marks)
         total = terms.new_zeros(folds * size, units)
-        total.index_add_(0, index.flatten(), terms.reshape(-1, units))
+        add_at_(total, index.flatten(), terms.reshape(-1, units))
         return RowScaled(
             total.view(folds, size, units), marks, self.low, self.high + math.log2(rows)
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tn2circ.limits import chunks
-from tn2circ.scaled.floats import LN2, double, float_format, ldexp, scale, sizes_of
+from tn2circ.scaled.floats import LN2, add_at_, double, float_format, ldexp, scale, sizes_of
 from tn2circ.scaled.pairing import Pairing
 
 _SAFE = -900  # a double above 2**_SAFE has lost nothing that counts to underflow
@@ -130,7 +130,7 @@ class UnitScaled:
         top = self.exponent.new_full(shape, -math.inf)
         top = finite(top.scatter_reduce_(0, spread, self.exponent, "amax"))
         terms = self.relative_to(top[index])
-        return UnitScaled.of(terms.new_zeros(shape).index_add_(0, index, terms), top)
+        return UnitScaled.of(add_at_(terms.new_zeros(shape), index, terms), top)
 
     def add_rows_at(self, index: Tensor, size: int) -> "UnitScaled":
         """Return (fold, size, unit) sums, row r of fold f going to `index[f, r]` of all of them."""

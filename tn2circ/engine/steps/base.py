@@ -10,7 +10,7 @@ from torch import Tensor
 from tn2circ.engine.store import Snapshot
 from tn2circ.graph.nodes import Partial, Weight
 from tn2circ.scaled import Pairing, RowScaled, UnitScaled
-from tn2circ.scaled.floats import scale
+from tn2circ.scaled.floats import add_at_, scale
 
 Value = Any  # a RowScaled or a UnitScaled, whichever the tier uses; (fold, row, unit)
 Folds = slice | Tensor
@@ -80,7 +80,7 @@ class Run:
 
     def update_folds(self, op: Weight, index: Tensor, gradient: Tensor) -> None:
         self.update(
-            op, gradient, lambda stack, g: stack.index_add_(0, index, g.view(-1, *stack.shape[1:]))
+            op, gradient, lambda stack, g: add_at_(stack, index, g.view(-1, *stack.shape[1:]))
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tn2circ.engine.seeds import pull_back
 from tn2circ.engine.steps.base import Run, Step, Value, extra_columns
 from tn2circ.graph.nodes import Density, Weight
 from tn2circ.leaves.base import Integrand
@@ -15,14 +16,6 @@ from tn2circ.limits import chunks
 _CACHED_VALUES = 2**18
 
 Parameters = tuple[tuple[Weight, Tensor], ...]  # each one's stored matrices, and which of them
-
-
-@torch.enable_grad()
-def _pull_back(values: Tensor, inputs: list[Tensor], seeds: Tensor) -> Sequence[Tensor]:
-    # Given the seeds themselves, torch would take half a second to import sympy.
-    return torch.autograd.grad(
-        (values * seeds.to(values.dtype)).sum(), inputs, materialize_grads=True
-    )
 
 
 @dataclass
@@ -37,7 +30,7 @@ class Tabulate(Step):
         with torch.enable_grad():
             inputs = [tensor.requires_grad_() for tensor in self._inputs(run)]
             logs = self._log_tables(inputs)
-        gradients = _pull_back(logs, inputs, run.share(adjoint, result))
+        gradients = pull_back(logs, inputs, run.share(adjoint, result))
         for (op, index), gradient in zip(self.parameters, gradients, strict=True):
             run.update_folds(op, index, gradient)
         return ()
@@ -98,7 +91,7 @@ class Evaluate(Step):
             values = values.unflatten(0, (self.num_folds, -1))
         if not values.requires_grad:  # the integral of one density is a constant
             return
-        gradients = _pull_back(values, wanted, seeds[:, None])
+        gradients = pull_back(values, wanted, seeds[:, None])
         for (op, index), gradient in zip(self.parameters, gradients, strict=False):
             run.update_folds(op, index[chosen], gradient)
         for own, gradient in zip(columns, gradients[len(self.parameters) :], strict=True):

@@ -17,7 +17,7 @@ from tn2circ.engine.steps.leaves import load
 from tn2circ.engine.switches import may_compile
 from tn2circ.graph.nodes import Elementwise, Weight
 from tn2circ.scaled import Pairing, RowScaled, UnitScaled
-from tn2circ.scaled.floats import double
+from tn2circ.scaled.floats import add_at_, double
 
 _MIN_FOR_KERNEL = 2**20  # entries of all like tables; fewer would not repay compiling
 
@@ -166,7 +166,7 @@ class Gram(Contract):
             total = tables.new_zeros(self.num_folds, width, width)
             for (folds, _), part in zip(adjoints, parts, strict=True):
                 if isinstance(folds, Tensor):
-                    total.index_add_(0, folds, part)
+                    add_at_(total, folds, part)
                 else:
                     take(total, folds).add_(part)
         run.doubts.append(~total.sum().isfinite())
@@ -233,7 +233,7 @@ def _add_rows(rows: Tensor, width: int, stack: Tensor, gradient: Tensor) -> None
     target, terms = stack.view(-1, width), gradient.flatten(0, 1)
     if target.is_complex():  # torch adds rows of reals faster
         target, terms = (torch.view_as_real(t.resolve_conj()).flatten(1) for t in (target, terms))
-    target.index_add_(0, rows, terms)
+    add_at_(target, rows, terms)
 
 
 def _add_products(part: slice, tables: Tensor, stack: Tensor, adjoints: Tensor) -> None:
