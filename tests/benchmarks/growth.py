@@ -60,7 +60,7 @@ QUERIES = {
 @torch.no_grad()
 def by_rows(kind, is_masked, count):
     """Return a warm `log_prob`'s time, and how far the peak memory grew beyond its input."""
-    model, x = kind(50)(), torch.randint(2, (count, 50), dtype=torch.uint8)
+    model, x = kind(70)(), torch.randint(2, (count, 70), dtype=torch.uint8)
     observed = torch.randint(2, x.shape, dtype=torch.bool) if is_masked else None
     model.log_prob(x[:5000], observed[:5000] if is_masked else None)
     before = peak_bytes()

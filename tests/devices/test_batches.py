@@ -9,6 +9,7 @@ import torch
 
 import tn2circ as t2c
 from tests.devices import jobs
+from tests.engine.test_plans import PeakMemory
 from tests.reference import assert_near
 
 QUERIES = {
@@ -135,3 +136,12 @@ def test_autocast_does_not_lower_the_precision(gpu):
     with torch.autocast("cuda", torch.bfloat16):
         log_probs = model.log_prob(x)
     assert_near(log_probs, model.double().log_prob(x).detach(), torch.float32)
+
+
+@torch.no_grad()
+def test_a_million_rows_take_little_more_memory_than_their_result():
+    model, x = jobs.DISCRETE["tree"](2), torch.zeros(2, dtype=torch.uint8).expand(2**20, 2)
+    with t2c.memory_budget(2**22), PeakMemory() as memory:
+        log_probs = model.log_prob(x)
+    assert_near(log_probs, model.log_prob(x[0]).expand(len(x)))
+    assert memory.peak < 2 * log_probs.nbytes + 2**23

@@ -12,6 +12,7 @@ from torch import Tensor
 from tn2circ.limits import budget, check_size, chunks, computing_on
 
 _BYTES_PER_ENTRY = 16  # of the copies and masks that a query makes of its evidence
+_FEW_ROWS = 2**17  # a result takes about 100 bytes on its way, in double precision
 
 # The first row of the part that is being answered, and the shape of the whole batch.
 _part: ContextVar[tuple[int, Sequence[int]] | None] = ContextVar("part", default=None)
@@ -49,6 +50,12 @@ def in_parts(
                 finally:
                     _part.reset(token)
     return tuple([torch.cat(parts).unflatten(0, batch) for parts in zip(*results, strict=True)])
+
+
+def is_read_in_place(x: Tensor, device: torch.device) -> bool:
+    """Return whether complete rows need no copy, and are few enough to need no parts either."""
+    is_few = math.prod(x.shape[:-1]) <= _FEW_ROWS
+    return is_few and x.device == device and not x.is_floating_point()
 
 
 def name_row(row: int, batch: Sequence[int]) -> str:

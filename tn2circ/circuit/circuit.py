@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tn2circ.arrays import ArrayLike, as_finite, common_device, common_dtype
-from tn2circ.circuit.batches import in_parts
+from tn2circ.circuit.batches import in_parts, is_read_in_place
 from tn2circ.circuit.determinism import has_one_term
 from tn2circ.circuit.rows import Columns
 from tn2circ.circuit.table import LayerInfo, list_layers
@@ -231,7 +231,7 @@ class Circuit(nn.Module):
 
     def _answer(self, query: Callable[..., tuple[Tensor, ...]], x: ArrayLike) -> tuple[Tensor, ...]:
         x = None if x is None else self.columns.shaped(x)
-        if x is None or (x.device == self.device and not x.is_floating_point()):  # none is copied
+        if x is None or is_read_in_place(x, self.device):
             return query(x)
         return in_parts(query, self.device, [(x, 1)], self.num_outputs)
 

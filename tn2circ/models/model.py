@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tn2circ.arrays import ArrayLike, as_count, as_tensor, is_sequence
 from tn2circ.circuit import Circuit
-from tn2circ.circuit.batches import in_parts
+from tn2circ.circuit.batches import in_parts, is_read_in_place
 from tn2circ.circuit.operators import check_variables
 from tn2circ.convert.sources import Source, to_circuit
 from tn2circ.engine.jobs import Job
@@ -94,8 +94,7 @@ class Model(nn.Module):
         `weights`. It is differentiable. A row of probability 0 gives -inf, and a gradient of 0.
         """
         x = self.circuit.columns.shaped(x)
-        is_plain = observed is given is weights is None and not x.is_floating_point()
-        if is_plain and x.device == self.circuit.device:  # nothing is copied, however many rows
+        if observed is given is weights is None and is_read_in_place(x, self.circuit.device):
             return self._log_prob(x, None, None, None)[0]
         arrays = [(x, 1), *_optional(observed=observed, given=given, weights=weights)]
         return in_parts(self._log_prob, self.circuit.device, arrays)[0]
