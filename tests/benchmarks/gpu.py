@@ -72,18 +72,19 @@ def contenders(job, device, with_kernels):
     return [contest.baseline, *calls]
 
 
-def time_jobs(chosen, seconds):
-    matrix = torch.randn(8192, 8192, device="cuda")
+def time_jobs(chosen, seconds, device="cuda", size=8192):
+    matrix = torch.randn(size, size, device=device)
     peak = len(matrix) ** 3 / medians([lambda: matrix @ matrix], seconds)[0]
+    card = torch.cuda.get_device_name() if matrix.is_cuda else device
     print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}. A share is of the "
+        f"{card}, torch {torch.__version__}. A share is of the "
         f"{2 * peak / 1e12:.1f} TFLOP/s that a large float32 product reaches.\n"
     )
     columns = [f"{path}{cell}" for path in ("torch", "kernels") for cell in COLUMNS]
     print_row(["job", "baseline, ms", *columns])
     print_row(["---", *["--:"] * (1 + len(columns))])
     for job in chosen:
-        baseline, *ours = medians(contenders(job, "cuda", with_kernels=True), seconds)
+        baseline, *ours = medians(contenders(job, device, with_kernels=True), seconds)
         cells = [job.name, milliseconds(baseline)]
         for own in ours:
             cells += milliseconds(own), *verdict(baseline / own, job.target)

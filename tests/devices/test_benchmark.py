@@ -24,3 +24,10 @@ def test_cirkit_is_compared_on_the_same_device(prepare, gpu):
     small = job(prepare, units=2, dtype=torch.float32, side=2)
     baseline, ours = benchmark.contenders(small, gpu, with_kernels=False)
     assert all((r[0] if isinstance(r, tuple) else r).device == gpu for r in (baseline(), ours()))
+
+
+def test_the_table_of_times_has_both_routes_and_the_verdict(capsys):
+    small = job(jobs.log_prob, rank=3, sites=13)._replace(target=10**6)
+    benchmark.time_jobs([small], 0, "cuda" if torch.cuda.is_available() else "cpu", size=64)
+    header, _, row = capsys.readouterr().out.splitlines()[-3:]
+    assert row.count("|") == header.count("|") and row.count("missed") == 2
